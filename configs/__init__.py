@@ -1,0 +1,1 @@
+"""The shipped configs, installed as `sora_det.configs`."""

@@ -1,0 +1,44 @@
+"""Box arithmetic on NumPy arrays. Boxes are xyxy in continuous pixels (no +1) unless a name says otherwise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def from_xywh(boxes_xywh: np.ndarray) -> np.ndarray:
+    """`(..., 4)` left, top, width, height to xyxy."""
+    return np.concatenate([boxes_xywh[..., :2], boxes_xywh[..., :2] + boxes_xywh[..., 2:]], axis=-1)
+
+
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    """`(..., 4)` xyxy to left, top, width, height."""
+    return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], axis=-1)
+
+
+def clip(boxes: np.ndarray, width: float, height: float) -> np.ndarray:
+    """Cut boxes to an image."""
+    return np.clip(boxes, 0, np.array([width, height, width, height], boxes.dtype))
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    """Areas; 0 for a box turned inside out."""
+    return np.maximum(boxes[..., 2] - boxes[..., 0], 0) * np.maximum(boxes[..., 3] - boxes[..., 1], 0)
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Shared area of `a` and `b`, which broadcast: pass `a[:, None]` and `b[None]` for all pairs."""
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union, broadcasting like `intersection`; 0 where both boxes are empty."""
+    shared = intersection(a, b)
+    return shared / np.maximum(area(a) + area(b) - shared, 1e-12)
+
+
+def expand_ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For ranges of the given lengths laid end to end: each element's range, and its place in that range."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]

@@ -1,0 +1,41 @@
+"""Writing files so that a crash never leaves half of one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sora_det.common.errors import UserError
+
+
+@contextmanager
+def atomic_path(path: str | Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once the block succeeds.
+
+    The scratch path keeps the suffix, for writers that choose a format by it. `durable` waits for the disk
+    before the swap, so that the file also survives a power cut.
+    """
+    path = Path(path)
+    scratch = path.with_name(f".{path.stem[:48]}.{os.urandom(4).hex()}.part{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            if durable:
+                with scratch.open("r+b") as file:
+                    os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"{path}: cannot be written ({error.strerror or error}). Free some space or choose another folder."
+        ) from error
+
+
+def write_file(path: str | Path, content: str | bytes, *, durable: bool = False) -> None:
+    """Write bytes, or text as UTF-8, atomically."""
+    with atomic_path(path, durable=durable) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

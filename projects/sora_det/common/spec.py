@@ -1,0 +1,64 @@
+"""The description that travels inside every weights file and checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from sora_det.common.errors import UserError
+
+FORMAT_VERSION = 1
+MAX_SIZE = 8192
+
+Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
+
+
+class Preprocessing(msgspec.Struct, frozen=True):
+    """How an image becomes the network's input: long side resized to `size`, padded right and below."""
+
+    size: Size = 640
+    resize: Literal["area"] = "area"
+    pad_value: Literal[114] = 114
+    pad_multiple: Literal[32] = 32
+    channels: Literal["RGB"] = "RGB"
+    divisor: Literal[255] = 255
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """All that is needed, besides the tensors, to run a detector.
+
+    Attributes:
+        architecture: plain data for `sora_det.models.build.build_network`.
+        nms_iou: the overlap above which class-wise NMS drops a box.
+        max_detections: boxes kept per image.
+    """
+
+    architecture: dict[str, Any]
+    classes: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    preprocessing: Preprocessing = Preprocessing()
+    nms_iou: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.7
+    max_detections: Annotated[int, msgspec.Meta(ge=1)] = 500
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str, source: str | Path) -> ModelSpec:
+        """Parse and validate the description stored in the file `source`."""
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).format_version
+            if version > FORMAT_VERSION:
+                raise UserError(
+                    f"{source}: has format version {version}, and this SORA-DET reads up to {FORMAT_VERSION}. "
+                    "Upgrade SORA-DET."
+                )
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            raise UserError(f"{source}: its model description is damaged ({error}). Copy the file again.") from error
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int

@@ -1,0 +1,1 @@
+"""What mmengine's Runner needs to train and test our detectors."""

@@ -1,0 +1,1 @@
+"""Scoring detections as each benchmark does. Nothing here imports torch."""

@@ -1,0 +1,18 @@
+"""What pyproject.toml cannot say: three folders become one package and one module inside mmcv."""
+
+from setuptools import find_namespace_packages, setup
+
+setup(
+    packages=[
+        *find_namespace_packages("projects", exclude=["*.egg-info", "*.__pycache__", "*.mmcv_ext"]),
+        "sora_det.configs",
+        *(f"sora_det.configs.{name}" for name in find_namespace_packages("configs", exclude=["*__pycache__"])),
+    ],
+    py_modules=["mmcv._ext"],
+    package_dir={
+        "sora_det": "projects/sora_det",
+        "sora_det.configs": "configs",
+        "mmcv": "projects/sora_det/compat/mmcv_ext",
+    },
+    package_data={"": ["*.safetensors", "*.typed", "*.html", "*.css", "*.json", "*.md"]},
+)
