@@ -1,0 +1,126 @@
+"""A whole split's objects and detections as flat columns, which is what lets scoring run without a loop over images."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from sora_det.common.boxes import expand_ranges
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import NO_CLASS, Split
+
+R = TypeVar("R", bound="Rows")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """N boxes from any number of images.
+
+    Attributes:
+        images: int64 `(N,)`, indices into the split.
+        labels: int64 `(N,)`, indices into the split's classes, or `NO_CLASS`.
+        boxes: float64 `(N, 4)`, xyxy.
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
+    boxes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self: R, keep: np.ndarray) -> R:
+        """The rows picked by a mask or an index array."""
+        if keep.dtype == bool:
+            if keep.all():
+                return self
+            keep = np.flatnonzero(keep)
+        return replace(self, **{field.name: getattr(self, field.name).take(keep, axis=0) for field in fields(self)})
+
+    @cached_property
+    def sides(self) -> np.ndarray:
+        """`(2, N)` widths and heights as their file gave them: x + w - x is not always w, and exact ties depend on it."""
+        return np.stack([self.boxes[:, 2] - self.boxes[:, 0], self.boxes[:, 3] - self.boxes[:, 1]]).round(9)
+
+    @cached_property
+    def box_areas(self) -> np.ndarray:
+        return self.sides[0] * self.sides[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Found(Rows):
+    """Detections, with float64 `scores`."""
+
+    scores: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Truth(Rows):
+    """Annotation rows, with the split's `kinds` and `areas`."""
+
+    kinds: np.ndarray
+    areas: np.ndarray
+
+
+def gather_truth(split: Split) -> Truth:
+    images = np.repeat(np.arange(len(split)), np.diff(split.offsets))
+    return Truth(images, split.labels, split.boxes, split.kinds, split.areas)
+
+
+def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found, Counter[str]]:
+    """All detections in the order given, labelled as `split` does, and how many have each class that it lacks."""
+    if len(detections) != len(split):
+        raise ValueError(f"{len(detections)} Detections for {len(split)} images; give one per image, in order.")
+    lookups = {classes: map_classes(classes, split.classes) for classes in {each.classes for each in detections}}
+    predicted = sorted({name for classes in lookups for name in classes})
+    if predicted and all((lookup == NO_CLASS).all() for lookup in lookups.values()):
+        raise UserError(
+            f"The detections and the data have no class in common, and classes are matched by name. "
+            f"Detected: {', '.join(predicted)}. In the data: {', '.join(split.classes)}. "
+            f"Use a detector trained on these classes, or rename them."
+        )
+    labels = [lookups[each.classes][each.labels] for each in detections]
+    unknown: Counter[str] = Counter()
+    for each, mapped in zip(detections, labels, strict=True):
+        unknown.update(each.classes[label] for label in each.labels[mapped == NO_CLASS].tolist())
+    found = Found(
+        images=np.repeat(np.arange(len(split)), [len(each) for each in detections]),
+        labels=np.concatenate([np.zeros(0, np.int64), *labels]),
+        boxes=np.concatenate([np.zeros((0, 4)), *(each.boxes for each in detections)]),
+        scores=np.concatenate([np.zeros(0), *(each.scores for each in detections)]),
+    )
+    return found, unknown
+
+
+def map_classes(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """The index in `classes` of each name, or `NO_CLASS`. Letter case only decides between otherwise equal names."""
+    exact = {name: label for label, name in enumerate(classes)}
+    folded = {name.casefold(): label for name, label in exact.items()}
+    return np.array([exact.get(name, folded.get(name.casefold(), NO_CLASS)) for name in names], np.int64)
+
+
+def group_order(groups: np.ndarray) -> np.ndarray:
+    """A stable argsort of integers from 0. NumPy sorts those of up to 16 bits in linear time."""
+    return np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
+
+
+def places(groups: np.ndarray) -> np.ndarray:
+    """For each element, how many earlier ones are in its group."""
+    order = group_order(groups)
+    starts = np.flatnonzero(run_starts(groups[order]))
+    result = np.empty(len(groups), np.int64)
+    result[order] = expand_ranges(np.diff(starts, append=len(groups)))[1]
+    return result
+
+
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """A mask of the elements that differ from the one before."""
+    starts = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=starts[1:])
+    return starts

@@ -1,0 +1,119 @@
+"""Matching detections to objects: the one core under every protocol and the report.
+
+Nearly all pairs of a detection and an object are far apart. `find_pairs` lists the few that overlap by half or more,
+and `assign` settles them for all images and classes at once, so work follows the number of close pairs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from sora_det.common.boxes import expand_ranges, intersection
+from sora_det.common.errors import UserError
+from sora_det.evaluation.columns import Found, Truth, run_starts
+
+LEAST_OVERLAP = 0.5
+MAX_PAIRS_PER_BOX = 200
+_FREE_PAIRS = 2_000_000
+_CHUNK = 1 << 17
+_SLACK = 1e-3  # pixels; keeps a centre that rounding moved just across an edge
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """P candidate matches: a row of the detections, a row of the truth, and their overlap. All are `(P,)`."""
+
+    found: np.ndarray
+    truth: np.ndarray
+    overlaps: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.found)
+
+    def __getitem__(self, keep: np.ndarray) -> Pairs:
+        keep = np.flatnonzero(keep) if keep.dtype == bool else keep
+        return Pairs(self.found[keep], self.truth[keep], self.overlaps[keep])
+
+    def deferring(self, ignored: np.ndarray) -> Pairs:
+        """The same pairs, with each detection turning to rows of the truth marked `ignored` only after all others."""
+        return self[np.argsort(2 * self.found + ignored[self.truth], kind="stable")]
+
+    def first_choices(self) -> Pairs:
+        return self[run_starts(self.found)]
+
+
+def find_pairs(found: Found, truth: Truth, crowds: np.ndarray, *, later_wins: bool, by_class: bool = True) -> Pairs:
+    """Every pair in one image (and class) that overlaps by at least half, by detection and then by falling overlap.
+
+    Overlap is IoU, or for rows of the truth marked in `crowds` the share of the detection that they cover.
+    `later_wins` says which row comes first among equal overlaps.
+    """
+    parts = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
+    if not len(found) or not len(truth):
+        return parts[0]
+
+    # With either overlap at a half, the detection's centre is inside the object. Laying the images and classes side
+    # by side along x makes each object's candidates one slice of the sorted centres.
+    left, right = truth.boxes[:, 0] - _SLACK, truth.boxes[:, 2] + _SLACK
+    top, bottom = truth.boxes[:, 1] - _SLACK, truth.boxes[:, 3] + _SLACK
+    low, high = left.min() - 1, right.max() + 1
+    classes = max(found.labels.max(), truth.labels.max()) + 1
+    found_shift, truth_shift = (
+        (rows.images * classes + by_class * rows.labels) * (high - low + 1) for rows in (found, truth)
+    )
+    keys = found_shift + np.clip((found.boxes[:, 0] + found.boxes[:, 2]) / 2, low, high)
+    order = np.argsort(keys)
+    keys, centres_y = keys[order], ((found.boxes[:, 1] + found.boxes[:, 3]) / 2)[order]
+    firsts = np.searchsorted(keys, truth_shift + left, "left")
+    counts = np.maximum(np.searchsorted(keys, truth_shift + right, "right") - firsts, 0)
+
+    room = _FREE_PAIRS + MAX_PAIRS_PER_BOX * len(truth) + 4 * len(found)
+    cuts = np.flatnonzero(run_starts(np.cumsum(counts) // _CHUNK))
+    for start, stop in pairwise([*cuts.tolist(), len(truth)]):
+        rows, steps = expand_ranges(counts[start:stop])
+        rows += start
+        steps += firsts[rows]
+        y = centres_y[steps]
+        inside = np.flatnonzero((y >= top[rows]) & (y <= bottom[rows]))
+        rows, picks = rows[inside], order[steps[inside]]
+        shared = intersection(found.boxes.take(picks, axis=0), truth.boxes.take(rows, axis=0))
+        own = found.box_areas[picks]
+        whole = np.where(crowds[rows], own, own + truth.box_areas[rows] - shared)
+        overlaps = np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
+        parts.append(Pairs(picks, rows, overlaps)[overlaps >= LEAST_OVERLAP])
+        room -= len(parts[-1])
+        if room < 0:
+            raise UserError(
+                f"Objects and detections lie on top of each other by the hundred (over {MAX_PAIRS_PER_BOX} close "
+                f"pairs a box), too many to score. Remove repeated annotations, and apply NMS to the detections."
+            )
+
+    pairs = Pairs(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("found", "truth", "overlaps")))
+    return pairs[np.lexsort((-pairs.truth if later_wins else pairs.truth, -pairs.overlaps, pairs.found))]
+
+
+def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
+    """Let each detection in turn, lowest row first, take its first pair whose object is still free.
+
+    `pairs` are sorted by detection and then by preference, and so is the result. Rows of the truth marked in
+    `reusable` stay free. The outcome is that of the plain loop, but each round settles every detection whose first
+    choice no earlier, unsettled detection could still take; real results need a handful of rounds.
+    """
+    if not len(pairs):
+        return pairs
+    won = np.zeros(len(pairs), bool)
+    live, found, truth = np.arange(len(pairs)), pairs.found, pairs.truth
+    settled, taken = np.zeros(found[-1] + 1, bool), np.zeros(len(reusable), bool)
+    earliest = np.empty(len(reusable), np.int64)
+    while len(live):
+        earliest[truth] = len(settled)
+        np.minimum.at(earliest, truth, found)
+        wins = np.flatnonzero(run_starts(found) & ((earliest[truth] == found) | reusable[truth]))
+        won[live[wins]] = settled[found[wins]] = True
+        taken[truth[wins]] = ~reusable[truth[wins]]
+        rest = np.flatnonzero(~(settled[found] | taken[truth]))
+        live, found, truth = live[rest], found[rest], truth[rest]
+    return pairs[won]

@@ -1,0 +1,3 @@
+"""The protocols' names, apart from their code so that the command line starts without NumPy."""
+
+PROTOCOLS = ("visdrone", "coco", "voc", "ultralytics")

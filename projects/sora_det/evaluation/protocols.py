@@ -1,0 +1,204 @@
+"""Scoring detections as each benchmark does."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import Kind, Split
+from sora_det.evaluation import curves
+from sora_det.evaluation.columns import gather_truth
+from sora_det.evaluation.matching import Pairs, assign
+from sora_det.evaluation.names import PROTOCOLS
+from sora_det.evaluation.rules import RULES, Contest, Rules, prepare
+from sora_det.evaluation.scores import SIZES, Row, Scores
+
+logger = logging.getLogger("sora_det")
+
+_OFFICIAL = {"visdrone": "visdrone", "seadronessee": "coco", "dior": "voc", "voc": "voc"}
+_COCO_CAPS = {"visdrone": 500, "seadronessee": 100}
+
+
+def default_protocol(split: Split) -> str:
+    """The data set's official protocol, else `coco`."""
+    return _OFFICIAL.get(split.format, "coco")
+
+
+def detection_cap(split: Split, protocol: str | None = None) -> int:
+    """How many boxes per image a detector should keep for this protocol."""
+    protocol = _choose(split, protocol)
+    if protocol == "visdrone":
+        return 500
+    if protocol == "ultralytics":
+        return 300
+    if protocol == "coco" and split.format in _COCO_CAPS:
+        return _COCO_CAPS[split.format]
+    truth = gather_truth(split)
+    densest = int(np.bincount(truth.images[truth.kinds == Kind.OBJECT]).max(initial=0))
+    steps = (100, 300, 500) if protocol == "coco" else (300, 500)
+    return next((step for step in steps if step >= densest), -(-densest // 1000) * 1000)
+
+
+def score(
+    split: Split,
+    detections: Sequence[Detections],
+    protocol: str | None = None,
+    max_detections: int | None = None,
+    *,
+    warn: bool = True,
+) -> Scores:
+    """Score one `Detections` per image, in the split's order. Classes are matched by name, ignoring case.
+
+    Args:
+        protocol: one of `PROTOCOLS`; by default the data set's official one.
+        max_detections: replaces the protocol's cap.
+        warn: log the result's `notes`.
+    """
+    protocol = _choose(split, protocol)
+    if not split.labelled:
+        raise UserError(f"The split {split.name!r} has no labels, so it cannot be scored. Choose another with --split.")
+    if max_detections is not None and max_detections < 1:
+        raise UserError(f"The cap on detections is {max_detections}; it must be at least 1.")
+    rules = RULES[protocol]
+    cap = max_detections or (None if protocol == "voc" else detection_cap(split, protocol))
+    contest = prepare(split, detections, rules, cap)
+    pairs = contest.pairs()
+    whole = _Tally(contest, pairs, len(split.classes))
+    if not len(whole.labels):
+        raise UserError(f"The split {split.name!r} holds no objects to score against. Choose another with --split.")
+
+    columns = whole.average_precisions()
+    confidence, precision, recall = whole.best_f1()
+    if protocol == "ultralytics":
+        columns |= {"P": precision, "R": recall}
+    if protocol == "voc":
+        columns["AP50_11pt"] = whole.measure(curves.eleven_point, slice(1))[0]
+    if rules.recall_caps and cap:
+        columns |= {f"AR{n}": whole.average_recall(n) for n in (*(n for n in rules.recall_caps if n < cap), cap)}
+
+    per_class: dict[str, Row] = {name: {"objects": 0, **dict.fromkeys(columns)} for name in split.classes}
+    for index, label in enumerate(whole.labels):
+        values = {key: 100 * float(column[index]) for key, column in columns.items()}
+        per_class[split.classes[label]] = {"objects": int(whole.objects[label]), **values}
+    per_size: dict[str, Row] = {}
+    for name, areas in SIZES.items():
+        part = _Tally(contest, pairs, len(split.classes), areas)
+        means = part.means(part.average_precisions()) if len(part.labels) else dict.fromkeys(("AP", "AP50", "AP75"))
+        per_size[name] = {"objects": int(part.objects.sum()), **means}
+
+    notes = _notes(contest, len(split.classes), cap)
+    if warn:
+        for note in notes:
+            logger.warning(note)
+    shapes = {
+        split.classes[n]: curve.at(curves.RECALLS) for n, curve in zip(whole.labels, whole.curves[0], strict=True)
+    }
+    return Scores(protocol, cap, whole.means(columns), per_class, per_size, shapes, confidence, notes)
+
+
+class _Tally:
+    """The matches and curves, at every threshold, of the objects whose area is in a range.
+
+    As in COCO, a detection does not count if it takes an object outside the range, or takes none and is itself outside.
+    Results have one value for each of `labels`, the classes with objects in the range.
+    """
+
+    def __init__(
+        self, contest: Contest, pairs: Pairs, classes: int, areas: Sequence[float] = (-np.inf, np.inf)
+    ) -> None:
+        self.contest, self.rules = contest, contest.rules
+        found, truth = contest.found, contest.truth
+        in_range = (truth.areas >= areas[0]) & (truth.areas <= areas[1])
+        self.wanted = in_range & ~contest.excused
+        counted = self.wanted | (in_range & (truth.kinds == Kind.FLAGGED))
+        self.objects = np.bincount(truth.labels[counted], minlength=classes)
+        self.labels = np.flatnonzero(self.objects)
+        self.weights = None
+        if self.rules.toolkit:
+            holders = np.unique((truth.images * classes + truth.labels)[counted]) % classes
+            self.weights = np.bincount(holders, minlength=classes)[self.labels]
+
+        self.bounds = np.searchsorted(found.labels, np.arange(classes + 1))
+        self.pairs = pairs.deferring(~self.wanted)
+        self.matches = _match(self.pairs, contest, self.rules)
+        eligible = (found.box_areas >= areas[0]) & (found.box_areas <= areas[1])
+        before = np.concatenate([[0], np.cumsum(eligible)])
+        self.curves = [self._curves(matches, eligible, before) for matches in self.matches]
+
+    def _curves(self, matches: Pairs, eligible: np.ndarray, before: np.ndarray) -> list[curves.Curve]:
+        # `before` counts detections as if none had matched; `extra` corrects it for those that have.
+        hit = self.wanted[matches.truth]
+        extra = np.concatenate([[0], np.cumsum(hit.astype(np.int64) - eligible[matches.found])])
+        starts = before[self.bounds] + extra[matches.found.searchsorted(self.bounds)]
+        hits = matches.found[hit]
+        ranks, cuts = before[hits + 1] + extra[1:][hit], hits.searchsorted(self.bounds)
+        return [
+            curves.Curve(ranks[cuts[n] : cuts[n + 1]] - starts[n], starts[n + 1] - starts[n], self.objects[n])
+            for n in self.labels
+        ]
+
+    def measure(self, average: Callable[[curves.Curve], float], thresholds: slice = slice(None)) -> np.ndarray:
+        return np.array([[average(curve) for curve in row] for row in self.curves[thresholds]])
+
+    def average_precisions(self) -> dict[str, np.ndarray]:
+        values = self.measure(self.rules.average)
+        return {"AP": values.mean(axis=0), "AP50": values[0], "AP75": values[5]}
+
+    def average_recall(self, cap: int) -> np.ndarray:
+        # Matched afresh: where the cap goes by file order, a detection past it may have taken another's object.
+        within = self.contest.places[self.pairs.found] < cap
+        matches = self.matches if within.all() else _match(self.pairs[within], self.contest, self.rules)
+        taken = np.concatenate([each.truth for each in matches])
+        hits = np.bincount(self.contest.truth.labels[taken[self.wanted[taken]]], minlength=len(self.objects))
+        return hits[self.labels] / self.objects[self.labels] / len(matches)
+
+    def best_f1(self) -> tuple[float, np.ndarray, np.ndarray]:
+        found, matches = self.contest.found, self.matches[0]
+        hits, counts = np.zeros(len(found), bool), np.ones(len(found), bool)
+        hits[matches.found] = counts[matches.found] = self.wanted[matches.truth]
+        rows = [slice(*bounds) for bounds in pairwise(self.bounds)]
+        return curves.best_f1(
+            [
+                (found.scores[rows[n]][counts[rows[n]]], hits[rows[n]][counts[rows[n]]], self.objects[n])
+                for n in self.labels
+            ]
+        )
+
+    def means(self, columns: dict[str, np.ndarray]) -> dict[str, float]:
+        return {key: 100 * float(np.average(column, weights=self.weights)) for key, column in columns.items()}
+
+
+def _match(pairs: Pairs, contest: Contest, rules: Rules) -> list[Pairs]:
+    matches = []
+    for threshold in rules.thresholds:
+        pairs = pairs[pairs.overlaps >= threshold]
+        matches.append(assign(pairs, contest.excused))
+    return matches
+
+
+def _choose(split: Split, protocol: str | None) -> str:
+    if protocol is not None and protocol not in PROTOCOLS:
+        raise UserError(f"There is no protocol {protocol!r}. Choose one of {', '.join(PROTOCOLS)}.")
+    return protocol or default_protocol(split)
+
+
+def _notes(contest: Contest, classes: int, cap: int | None) -> tuple[str, ...]:
+    notes = []
+    if contest.unknown:
+        listed = ", ".join(f"{name!r} ({count:,})" for name, count in contest.unknown.most_common())
+        notes.append(f"Detections of classes that the data lacks are left out: {listed}.")
+    objects, each_class = contest.truth[~contest.excused], contest.rules.capping == "best of each class"
+    groups, counts = np.unique(objects.images * classes + each_class * objects.labels, return_counts=True)
+    if cap and counts.max(initial=0) > cap:
+        crowded = len(np.unique(groups[counts > cap] // classes))
+        notes.append(
+            f"{crowded:,} {'image holds' if crowded == 1 else 'images hold'} more objects"
+            f"{' of one class' if each_class else ''} than the cap of {cap:,} detections (up to {counts.max():,}), "
+            f"so even a perfect detector would miss some."
+        )
+    return tuple(notes)

@@ -1,0 +1,58 @@
+"""The record that a finished run leaves, `scores.json`, from which tables are made."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.common.files import write_file
+from sora_det.datasets.annotations import Split
+from sora_det.evaluation.protocols import score
+from sora_det.evaluation.scores import Scores
+
+FILE_NAME = "scores.json"
+FORMAT_VERSION = 1
+_KEYS = ("format_version", "name", "format", "split", "images", "scores", "ultralytics", "extra")
+
+
+def write_record(
+    folder: str | Path,
+    name: str,
+    split: Split,
+    detections: Sequence[Detections],
+    scores: Scores,
+    extra: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write `scores`, and those of the `ultralytics` protocol as well, since the papers' tables use it.
+
+    `extra` holds what is known of `size`, `params_train`, `params_fused`, `gflops`, `latency_ms`, `device` and
+    `command`; values of None are left out.
+    """
+    papers = scores if scores.protocol == "ultralytics" else score(split, detections, "ultralytics", warn=False)
+    known = {key: value for key, value in (extra or {}).items() if value is not None}
+    values = (FORMAT_VERSION, name, split.format, split.name, len(split), scores.to_json(), papers.to_json(), known)
+    path = Path(folder, FILE_NAME)
+    write_file(path, json.dumps(dict(zip(_KEYS, values, strict=True)), indent=1) + "\n")
+    return path
+
+
+def read_record(folder: str | Path) -> dict[str, Any]:
+    """The record in a run's folder; the file itself may be given too."""
+    path = Path(folder) if Path(folder).is_file() else Path(folder, FILE_NAME)
+    fix = "Give a folder written by `sora-det train`, `test` or `score --out`."
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}). {fix}") from error
+    except ValueError as error:
+        raise UserError(f"{path}: is not JSON ({error}). {fix}") from error
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{path}: has format {version}, and this version reads {FORMAT_VERSION}. Upgrade sora-det.")
+    if version != FORMAT_VERSION or not record.keys() >= set(_KEYS):
+        raise UserError(f"{path}: is not a run's record. {fix}")
+    return record

@@ -1,0 +1,80 @@
+"""Result files: COCO's JSON list and VisDrone's text. Each format is written in one place, here."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sora_det.common.boxes import to_xywh
+from sora_det.common.detections import Detections
+from sora_det.common.files import atomic_path, write_file
+from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.evaluation.columns import map_classes
+
+_BOX_DECIMALS, _SCORE_DECIMALS = 3, 6
+_SUBMISSION_KEYS = ("image_id", "category_id", "bbox", "score")
+
+
+def coco_records(
+    detections: Detections, image_id: int | str, file_name: str, category_ids: Sequence[int] | None = None
+) -> list[dict[str, Any]]:
+    """One image's entries of `predictions.json`. `category_ids` has an id for each of the detections' classes."""
+    ids = range(1, len(detections.classes) + 1) if category_ids is None else category_ids
+    return [
+        {
+            "image_id": image_id,
+            "file_name": file_name,
+            "category_id": ids[label],
+            "category_name": detections.classes[label],
+            "bbox": box,
+            "score": score,
+        }
+        for box, score, label in _rows(detections)
+    ]
+
+
+def visdrone_text(detections: Detections, category_ids: Sequence[int] | None = None) -> str:
+    """One image's rows of a VisDrone submission, best first, because the toolkit's cap goes by file order."""
+    ids = range(1, len(detections.classes) + 1) if category_ids is None else category_ids
+    rows = _rows(detections[np.argsort(-detections.scores, kind="stable")])
+    return "".join(f"{x},{y},{w},{h},{score:f},{ids[label]},-1,-1\n" for (x, y, w, h), score, label in rows)
+
+
+def write_results(split: Split, detections: Sequence[Detections], out_dir: str | Path) -> list[Path]:
+    """Write `predictions.json`, and for VisDrone and SeaDronesSee a submission. Returns the files.
+
+    Detections of classes that the data lacks have no id in it, and are left out.
+    """
+    lookups = {classes: map_classes(classes, split.classes) for classes in {each.classes for each in detections}}
+    relabelled = (
+        replace(each, labels=lookups[each.classes][each.labels], classes=split.classes) for each in detections
+    )
+    known = [each[each.labels != NO_CLASS] for each in relabelled]
+    records = [
+        record
+        for each, image_id, path in zip(known, split.image_ids, split.paths, strict=True)
+        for record in coco_records(each, image_id, Path(path).name, split.category_ids)
+    ]
+    files = [Path(out_dir, "predictions.json")]
+    write_file(files[0], msgspec.json.encode(records))
+    if split.format == "seadronessee":
+        files.append(Path(out_dir, "submission.json"))
+        write_file(files[1], msgspec.json.encode([{key: each[key] for key in _SUBMISSION_KEYS} for each in records]))
+    elif split.format == "visdrone":
+        files.append(Path(out_dir, "submission.zip"))
+        with atomic_path(files[1]) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
+            for each, path in zip(known, split.paths, strict=True):
+                archive.writestr(f"{Path(path).stem}.txt", visdrone_text(each, split.category_ids))
+    return files
+
+
+def _rows(detections: Detections) -> zip[tuple[list[float], float, int]]:
+    boxes_xywh = to_xywh(detections.boxes.astype(np.float64)).round(_BOX_DECIMALS)
+    scores = detections.scores.astype(np.float64).round(_SCORE_DECIMALS)
+    return zip(boxes_xywh.tolist(), scores.tolist(), detections.labels.tolist(), strict=True)
