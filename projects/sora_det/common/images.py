@@ -2,22 +2,184 @@
 
 from __future__ import annotations
 
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.image_headers import Header, read_header
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
+MAX_PIXELS = 16384 * 16384
+"""The largest image that is decoded whole."""
+
+_PERCENTILES = (0.5, 99.5)
+_MAX_SAMPLES = 1 << 20
+# What libjpeg says when it fills in for missing data. Its other warnings leave the picture whole.
+_JPEG_LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
 
 def read_image(path: str | Path) -> np.ndarray:
-    """uint8 `(H, W, 3)`, RGB, turned upright as its EXIF orientation says."""
+    """uint8 `(H, W, 3)`, RGB, turned upright as its EXIF orientation says.
+
+    Alpha is dropped. Data of more than 8 bits is scaled by its own `value_range`.
+    """
+    with _naming(path):
+        header, pixels = _decode(path)
+    return _upright(pixels, header.orientation)
+
+
+def image_shape(path: str | Path) -> tuple[int, int]:
+    """The height and width that `read_image` gives, from the header alone."""
+    with _naming(path), open(path, "rb") as file:
+        return read_header(file).upright_shape
+
+
+def verify_image(path: str | Path) -> tuple[int, int]:
+    """Raise what `read_image` would raise, at less cost; else return the image's height and width."""
+    with _naming(path):
+        return _decode(path, thumbnail=True)[0].upright_shape
+
+
+def value_range(pixels: np.ndarray, valid_mask: np.ndarray | None = None) -> tuple[float, float]:
+    """The values that `to_rgb8` should show as black and white; one pair for all bands, so that colours stay.
+
+    uint8 data keeps its range. Anything else gets the 0.5th and 99.5th percentiles, which hot pixels do not move.
+
+    Args:
+        pixels: `(H, W)` or `(H, W, bands)`, of any real type.
+        valid_mask: `(H, W)`, zero where there is no data. NaN and infinities never count.
+    """
+    if pixels.dtype == np.uint8:
+        return 0.0, 255.0
+    shown = _shown_bands(pixels)
+    values = shown.reshape(-1, shown.shape[2]) if valid_mask is None else shown[valid_mask != 0]
+    values = values[:: len(values) // _MAX_SAMPLES + 1].astype(np.float64)
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.percentile(values, _PERCENTILES)
+    if low == high:  # a flat scene: the few pixels that differ are the picture
+        low, high = values.min(), values.max()
+    return float(low), float(high if high > low else low + 1)
+
+
+def to_rgb8(pixels: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """uint8 `(H, W, 3)` from `(H, W)` or `(H, W, bands)`: the first three bands, else the first as grey.
+
+    `value_range` is mapped linearly to 0..255. NaN is black.
+    """
+    shown = _shown_bands(pixels)
+    low, high = value_range
+    if shown.dtype != np.uint8 or (low, high) != (0, 255):
+        scaled = shown.astype(np.promote_types(shown.dtype, np.float32))
+        np.clip(scaled, low, high, out=scaled)
+        scaled -= low
+        scaled *= 255 / (high - low)
+        shown = np.rint(np.nan_to_num(scaled, copy=False), out=scaled).astype(np.uint8)
+    return np.repeat(shown, 3, axis=2) if shown.shape[2] == 1 else np.ascontiguousarray(shown)
+
+
+def _shown_bands(pixels: np.ndarray) -> np.ndarray:
+    pixels = np.atleast_3d(pixels)
+    return pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
+
+
+@contextmanager
+def _naming(path: str | Path) -> Iterator[None]:
     try:
-        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
-    except (OSError, cv2.error) as error:
-        raise UserError(f"{path}: cannot be read ({error}). Replace or remove the file.") from error
-    if image is None:
-        raise UserError(f"{path}: is not a readable image. Replace or remove the file.")
-    return image
+        yield
+    except FileNotFoundError as error:
+        raise UserError(f"{path}: is missing. Check the path, or restore the file.") from error
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    except ValueError as error:
+        raise UserError(f"{path}: {error}. Replace or remove the file.") from error
+
+
+def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.ndarray]:
+    with open(path, "rb") as file:
+        header = read_header(file)
+        if header.height * header.width > MAX_PIXELS:
+            raise UserError(
+                f"{path}: has {header.width} x {header.height} pixels, and at most {MAX_PIXELS:,} are decoded at "
+                "once. Cut it into tiles or, to detect in it, save it as a TIFF, which is read by window."
+            )
+        if header.format == "TIFF":
+            return header, _decode_tiff(path)
+        file.seek(0)
+        data = file.read()
+    return header, _decode_jpeg(data, thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
+
+
+def _decode_jpeg(data: bytes, thumbnail: bool) -> np.ndarray:
+    """OpenCV and Pillow paint lost data grey and report success; simplejpeg passes libjpeg's warning on."""
+    import simplejpeg
+
+    try:
+        if thumbnail:
+            return simplejpeg.decode_jpeg(data, min_height=1, min_width=1, min_factor=8)
+        return simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        if any(loss in str(error).lower() for loss in _JPEG_LOSSES):
+            raise ValueError(f"is cut short or damaged ({error})") from error
+    # A harmless warning, or an unusual chroma layout. Pillow takes both, and still refuses a file that ends early.
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        return np.array(JpegImageFile(io.BytesIO(data)).convert("RGB"))
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"is cut short or damaged ({error})") from error
+
+
+def _decode_with_opencv(data: bytes) -> np.ndarray:
+    import cv2
+
+    try:
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        raise ValueError("is cut short or damaged")
+    alpha = pixels[..., 3] if pixels.shape[2:] == (4,) else None
+    pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if pixels.ndim == 2 else cv2.COLOR_BGR2RGB)
+    return to_rgb8(pixels, value_range(pixels, alpha))
+
+
+def _decode_tiff(path: str | Path) -> np.ndarray:
+    import rasterio
+    from rasterio.enums import ColorInterp
+    from rasterio.errors import NotGeoreferencedWarning, RasterioError
+
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+    try:
+        with rasterio.open(Path(path).absolute(), driver="GTiff") as raster:
+            meanings = raster.colorinterp
+            if meanings[0] == ColorInterp.palette:
+                colours = raster.colormap(1)
+                return np.array([colours[value][:3] for value in range(len(colours))], np.uint8)[raster.read(1)]
+            rgb = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+            if set(rgb) <= set(meanings):
+                bands = [meanings.index(colour) + 1 for colour in rgb]
+            else:
+                bands = [1, 2, 3] if raster.count >= 3 else [1]
+            pixels = np.moveaxis(raster.read(bands), 0, -1)
+            valid = None if pixels.dtype == np.uint8 else raster.read_masks(bands).any(axis=0)
+    except RasterioError as error:
+        raise ValueError("is cut short or damaged") from error
+    return to_rgb8(pixels, value_range(pixels, valid))
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation == 1:
+        return pixels
+    import cv2
+
+    if orientation > 4:
+        pixels = cv2.transpose(pixels)
+    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
+    return pixels if flip is None else cv2.flip(pixels, flip)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
-from sora_det.common.boxes import area, clip
+from sora_det.common.boxes import area, clip, expand_ranges
+from sora_det.common.errors import UserError
 
 NO_CLASS = -1
+
+
+def fold(name: str) -> str:
+    """The form in which names are compared: without letter case, and however its accents are encoded."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 class Kind(IntEnum):
@@ -70,9 +78,90 @@ class Split:
         """float32 `(M, 4)`: where one image says nothing about background."""
         return self._clean(index, objects=False)[0]
 
+    @property
+    def owners(self) -> np.ndarray:
+        """int64 `(N,)`: the image of each row."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def clipped_boxes(self) -> np.ndarray:
+        """float64 `(N, 4)`: every row, cut to its image."""
+        return np.clip(self.boxes, 0, np.repeat(self.shapes[:, [1, 0, 1, 0]], np.diff(self.offsets), axis=0))
+
+    def flaws(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two `(N,)` masks: the objects that `objects` drops, and those that it clips by more than rounding."""
+        boxes, is_object = self.clipped_boxes(), self.kinds == Kind.OBJECT
+        dropped = is_object & (area(boxes.astype(np.float32)) <= 0)
+        return dropped, is_object & ~dropped & (np.abs(boxes - self.boxes) > 0.1).any(axis=1)
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> Split:
+        """The images at `indices`, in that order."""
+        picked = np.arange(len(self))[np.asarray(indices, np.int64)]
+        counts = np.diff(self.offsets)[picked]
+        owners, places = expand_ranges(counts)
+        rows = self.offsets[picked][owners] + places
+        return replace(
+            self,
+            image_ids=[self.image_ids[index] for index in picked.tolist()],
+            paths=[self.paths[index] for index in picked.tolist()],
+            shapes=self.shapes[picked],
+            offsets=offsets_of(counts),
+            boxes=self.boxes[rows],
+            labels=self.labels[rows],
+            kinds=self.kinds[rows],
+            areas=self.areas[rows],
+        )
+
+    def with_classes(self, names: Sequence[str], *, allow_extra: bool = False) -> Split:
+        """The same rows, labelled by their place in `names`. Classes are matched by name, ignoring letter case.
+
+        With `allow_extra`, `names` may hold classes that this split lacks. They get category ids that are free.
+        """
+        names = tuple(names)
+        if names == self.classes:
+            return self
+        places = {fold(name): place for place, name in enumerate(names)}
+        ids = dict(zip(map(fold, self.classes), self.category_ids, strict=True))
+        if len(places) < len(names):
+            raise UserError(f"The classes {', '.join(names)} hold one name twice. List each class once.")
+        unknown = [name for name in names if fold(name) not in ids]
+        missing = [name for name in self.classes if fold(name) not in places]
+        if missing or (unknown and not allow_extra):
+            raise UserError(
+                f"The classes asked for differ from those of the data's {self.name} split. "
+                f"Unknown to the data: {', '.join(unknown) or 'none'}. "
+                f"In the data, but missing from the list: {', '.join(missing) or 'none'}. "
+                "Correct the names, or use weights trained on these classes."
+            )
+        ids.update({fold(name): free for free, name in enumerate(unknown, max(self.category_ids, default=0) + 1)})
+        lookup = np.array([*(places[fold(name)] for name in self.classes), NO_CLASS], np.int64)
+        return replace(
+            self, classes=names, category_ids=tuple(map(ids.__getitem__, places)), labels=lookup[self.labels]
+        )
+
     def _clean(self, index: int, *, objects: bool) -> tuple[np.ndarray, np.ndarray]:
         rows = slice(self.offsets[index], self.offsets[index + 1])
         height, width = self.shapes[index]
         boxes = clip(self.boxes[rows], width, height).astype(np.float32)
         keep = ((self.kinds[rows] == Kind.OBJECT) == objects) & (area(boxes) > 0)
         return boxes[keep], self.labels[rows][keep]
+
+
+def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    """`Split.offsets` for images with these numbers of rows."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def concatenate(name: str, parts: Sequence[Split]) -> Split:
+    """One split from several that have the same classes."""
+    return replace(
+        parts[0],
+        name=name,
+        image_ids=[image_id for part in parts for image_id in part.image_ids],
+        paths=[path for part in parts for path in part.paths],
+        offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
+        labelled=all(part.labelled for part in parts),
+        **{
+            column: np.concatenate([getattr(part, column) for part in parts])
+            for column in ("shapes", "boxes", "labels", "kinds", "areas")
+        },
+    )

@@ -1,0 +1,118 @@
+"""An image's format, size and EXIF orientation, without decoding it.
+
+Indexing a data set reads every image's header, so JPEG and PNG are walked here, many times faster than Pillow
+opens them. EXIF data is itself a TIFF directory, so the same code reads TIFFs whose bands Pillow refuses.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+from typing import BinaryIO, NamedTuple
+
+_WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
+_TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_SCAN, _JPEG_APP1 = 0xDA, 0xE1
+_EXIF_PREFIX = b"Exif\0\0"
+
+
+class Header(NamedTuple):
+    """`height` and `width` are those of the stored pixels, before `orientation` (EXIF's 1 to 8) is applied."""
+
+    format: str
+    height: int
+    width: int
+    orientation: int
+
+    @property
+    def upright_shape(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Recognise an image by its content. Raises ValueError, saying what is wrong with it."""
+    start = file.read(12)
+    file.seek(0)
+    try:
+        if start.startswith(b"\xff\xd8"):
+            return _jpeg(file)
+        if start.startswith(b"\x89PNG"):
+            return _png(file)
+        if start.startswith(_TIFF_STARTS):
+            tags = _tiff_tags(file)
+            return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], _orientation(tags))
+        if start[8:] == b"WEBP" or start.startswith(b"BM"):
+            return _webp_or_bmp(file, webp=start[8:] == b"WEBP")
+    except (struct.error, LookupError, OSError, SyntaxError, OverflowError) as error:
+        raise ValueError("is cut short or damaged") from error
+    raise ValueError("is not a JPEG, PNG, WebP, BMP or TIFF image" if start else "is empty")
+
+
+def _jpeg(file: BinaryIO) -> Header:
+    file.seek(2)
+    shape, exif = [], b""
+    while True:
+        while file.read(1)[0] != 0xFF:  # some cameras leave stray bytes between segments
+            pass
+        while (marker := file.read(1)[0]) == 0xFF:
+            pass
+        if marker == _JPEG_SCAN:
+            return Header("JPEG", *shape[0], _exif_orientation(exif))  # type: ignore[call-arg]
+        if marker == 0:
+            continue
+        length = max(struct.unpack(">H", file.read(2))[0] - 2, 0)
+        if marker in _JPEG_FRAMES:
+            shape.append(struct.unpack_from(">xHH", file.read(length)))
+        elif marker == _JPEG_APP1 and not exif:
+            segment = file.read(length)
+            exif = segment if segment.startswith(_EXIF_PREFIX) else b""
+        else:
+            file.seek(length, io.SEEK_CUR)
+
+
+def _png(file: BinaryIO) -> Header:
+    width, height = struct.unpack(">16xII9x", file.read(33))
+    while True:
+        length, kind = struct.unpack(">I4s", file.read(8))
+        if kind in (b"eXIf", b"IDAT"):
+            exif = file.read(min(length, 1 << 20)) if kind == b"eXIf" else b""
+            return Header("PNG", height, width, _exif_orientation(exif))
+        file.seek(length + 4, io.SEEK_CUR)
+
+
+def _webp_or_bmp(file: BinaryIO, *, webp: bool) -> Header:
+    from PIL.BmpImagePlugin import BmpImageFile
+    from PIL.WebPImagePlugin import WebPImageFile
+
+    image = WebPImageFile(file) if webp else BmpImageFile(file)
+    return Header("WebP" if webp else "BMP", image.height, image.width, _exif_orientation(image.info.get("exif", b"")))
+
+
+def _tiff_tags(file: BinaryIO) -> dict[int, int]:
+    """The whole-number tags in the first directory of a TIFF or BigTIFF."""
+    start = file.read(16)
+    order = "<" if start.startswith(b"II") else ">"
+    first, count, entry = ("8xQ", "Q", "HH8x8s") if b"+" in start[2:4] else ("4xI", "H", "HH4x4s")
+    file.seek(struct.unpack_from(order + first, start)[0])
+    (entries,) = struct.unpack(order + count, file.read(struct.calcsize(order + count)))
+    table = file.read(min(entries, 1 << 16) * struct.calcsize(order + entry))
+    return {
+        tag: struct.unpack_from(order + _TIFF_INTEGERS[kind], value)[0]
+        for tag, kind, value in struct.iter_unpack(order + entry, table)
+        if tag in (_WIDTH, _HEIGHT, _ORIENTATION) and kind in _TIFF_INTEGERS
+    }
+
+
+def _exif_orientation(exif: bytes) -> int:
+    if not exif:
+        return 1
+    try:
+        return _orientation(_tiff_tags(io.BytesIO(exif.removeprefix(_EXIF_PREFIX))))
+    except (struct.error, OverflowError):  # viewers show a picture with damaged EXIF data as it is stored
+        return 1
+
+
+def _orientation(tags: dict[int, int]) -> int:
+    return tags[_ORIENTATION] if tags.get(_ORIENTATION) in range(1, 9) else 1

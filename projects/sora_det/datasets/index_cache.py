@@ -1,0 +1,119 @@
+"""Remembering what was read from a data set's files, for as long as they stay the same.
+
+Entries are `.npz` files of plain arrays in the cache folder, since the data itself may be read-only. Each is
+swapped in whole, so ranks that index at the same time can at worst repeat each other's work.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import time
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sora_det import __version__
+from sora_det.common.cache import cache_folder
+from sora_det.common.errors import UserError
+from sora_det.common.files import atomic_path
+
+Columns = dict[str, np.ndarray]
+
+SETTLE_SECONDS = 2.0
+"""The coarsest clock that file systems keep. A younger file could change again unnoticed, so it is not cached."""
+
+_LAYOUT_VERSION = 1
+
+
+def cached_columns(kind: str, paths: Sequence[str], read: Callable[[], Columns]) -> Columns:
+    """`read()`, or what it returned before if none of the files that it reads has changed."""
+    if not paths:
+        return read()
+    stamps, settled = _stamps(paths)
+    fingerprint = np.frombuffer(hashlib.sha256(_joined(paths) + stamps.tobytes()).digest(), np.uint8)
+    entry = _entry(kind, paths[0])
+    columns = _load(entry)
+    if np.array_equal(columns.pop("fingerprint", ()), fingerprint):
+        return columns
+    columns = read()
+    if settled.all():
+        _store(entry, {"fingerprint": fingerprint, **columns})
+    return columns
+
+
+def cached_per_file(
+    kind: str, paths: Sequence[str], compute: Callable[[list[str]], Sequence[tuple[int, int]]]
+) -> np.ndarray:
+    """int64 `(I, 2)`: two numbers for each file, computed only for files that are new or have changed.
+
+    `compute` gives `(0, 0)` for a file that it fails on, and is asked about that file again next time.
+    """
+    values = np.zeros((len(paths), 2), np.int64)
+    if not paths:
+        return values
+    stamps, settled = _stamps(paths)
+    entry = _entry(kind, os.path.dirname(paths[0]))
+    old = _load(entry)
+    known = {path: row for row, path in enumerate(os.fsdecode(old["paths"].tobytes()).split("\0"))} if old else {}
+    if known:
+        rows = np.array([known.pop(path, -1) for path in paths])
+        same = (rows >= 0) & (old["stamps"][rows] == stamps).all(axis=1)
+        values[same] = old["values"][rows[same]]
+    todo = np.flatnonzero(~values.any(axis=1))
+    if len(todo):
+        values[todo] = compute([paths[index] for index in todo.tolist()])
+    if (settled[todo] & values[todo].any(axis=1)).any():
+        new = {"stamps": stamps, "values": values * settled[:, None]}
+        if known:  # files of the same folder that another split asked about
+            new = {name: np.concatenate([column, old[name][list(known.values())]]) for name, column in new.items()}
+        _store(entry, {"paths": np.frombuffer(_joined([*paths, *known]), np.uint8), **new})
+    return values
+
+
+def _stamps(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each file's identity, and whether it can be trusted.
+
+    Unlike the modification time, the change time cannot be set back by `cp -p`, `rsync` or `unzip`.
+    """
+    now = time.time_ns()
+    stamps = np.array([_stamp(path) for path in paths], np.int64)
+    return stamps, (stamps[:, 0] >= 0) & (np.abs(now - stamps[:, 1:3]) >= SETTLE_SECONDS * 1e9).all(axis=1)
+
+
+def _stamp(path: str) -> tuple[int, int, int, int]:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return -1, 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino & (1 << 63) - 1
+
+
+def _joined(paths: Sequence[str]) -> bytes:
+    return os.fsencode("\0".join(paths))
+
+
+def _entry(kind: str, place: str) -> Path:
+    key = hashlib.sha256(_joined([__version__, str(_LAYOUT_VERSION), place])).hexdigest()[:24]
+    return cache_folder() / "index" / f"{kind}-{key}.npz"
+
+
+def _load(entry: Path) -> Columns:
+    try:
+        with entry.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return {}
+
+
+def _store(entry: Path, columns: Columns) -> None:
+    try:
+        with atomic_path(entry) as scratch:
+            np.savez(scratch, **columns)  # type: ignore[arg-type]
+    except UserError as error:
+        logging.getLogger("sora_det").info(
+            "The index is not cached (%s). Set SORA_DET_CACHE to a folder that can be written.", error.__cause__
+        )

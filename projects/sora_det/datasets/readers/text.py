@@ -1,0 +1,142 @@
+"""Text files: lists of names, and the rows of numbers that VisDrone and YOLO keep in one file per image."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.common.progress import progress
+from sora_det.datasets.index_cache import Columns
+from sora_det.datasets.readers.folders import Folder, stem
+
+CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels.txt", "label_list.txt")
+MAX_FILE_BYTES = 64 << 20
+"""Of one image's annotations or one list. The densest aerial scenes take about 5 MiB."""
+
+_BATCH_FILES = 256
+
+
+def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            data = file.read(1 << 16)
+            if len(data) < 1 << 16 or file.seek(0, 2) <= limit:
+                file.seek(len(data))
+                return data + file.read()
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+    raise UserError(f"{path}: is larger than the limit of {limit >> 20:,} MiB. Check that it is the right file.")
+
+
+def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        return read_bytes(path, limit).decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_lines(path: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    lines = enumerate(read_text(path).splitlines(), 1)
+    return [(number, stripped) for number, line in lines if (stripped := line.strip(" \t\xa0,"))]
+
+
+def first_row(paths: Sequence[str]) -> str:
+    """The first line that starts with a number in a few of these files, to tell their format by."""
+    for path in paths[:: len(paths) // 200 + 1]:
+        for line in read_start(path).splitlines()[:5]:
+            if line.lstrip(" \t-")[:1].isdigit():
+                return line.strip(" \t,")
+    return ""
+
+
+def read_start(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read(4096).decode("utf-8-sig", "replace")
+    except OSError:
+        return ""
+
+
+def row_files(folder: Folder) -> list[str]:
+    """A folder's text files, without the class lists and notes that labelling tools leave among them."""
+    litter = tuple(folder.prefix.lower() + name for name in (*CLASS_LISTS, "readme", "license"))
+    images = folder.image_finder
+    return [path for path in folder.files(".txt") if not path.lower().startswith(litter) or images.find(stem(path))]
+
+
+def class_list(folder: Folder) -> str | None:
+    """The file in a folder that lists class names, one a line."""
+    wanted = {folder.prefix.lower() + name for name in CLASS_LISTS}
+    return next((path for path in folder.files(".txt", ".names", ".labels") if path.lower() in wanted), None)
+
+
+def read_rows(
+    paths: Sequence[str], columns: int, delimiter: str | None, parse_line: Callable[[str], list[float]]
+) -> Columns:
+    """The `rows`, `(N, columns)`, of all files, and the `counts` of rows in each.
+
+    NumPy parses batches of regular files. Any other batch goes line by line through `parse_line`, whose ValueError
+    says what is wrong.
+    """
+    tables, counts = [np.zeros((0, columns))], []
+    with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
+        for start in range(0, len(paths), _BATCH_FILES):
+            batch = paths[start : start + _BATCH_FILES]
+            files = [read_text(path).strip().splitlines() for path in batch]
+            table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], columns, delimiter)
+            if table is None:
+                parsed = [_parse_lines(path, parse_line) for path in batch]
+                table = np.array([row for rows in parsed for row in rows], np.float64).reshape(-1, columns)
+                counts += map(len, parsed)
+            else:
+                counts += map(len, files)
+            tables.append(table)
+            bar.update(len(batch))
+    return {"rows": np.concatenate(tables), "counts": np.array(counts, np.int64)}
+
+
+def refuse_rows(paths: Sequence[str], counts: np.ndarray, bad: np.ndarray, fault: str) -> None:
+    """Raise a UserError with the file and line of the first of `read_rows`' rows that is marked `bad`."""
+    if bad.any():
+        path, place = locate_row(paths, counts, int(bad.argmax()))
+        raise _row_error(path, *read_lines(path)[place], fault)
+
+
+def locate_row(paths: Sequence[str], counts: np.ndarray, row: int) -> tuple[str, int]:
+    """The file that a row came from, and its place among that file's rows."""
+    file = int(np.searchsorted(np.cumsum(counts), row, side="right"))
+    return paths[file], row - int(counts[:file].sum())
+
+
+def numbers(fields: Sequence[str]) -> list[float]:
+    try:
+        return [float(field) for field in fields]
+    except ValueError:
+        raise ValueError("holds something other than plain numbers. Correct or remove the line") from None
+
+
+def _parse_regular(lines: list[str], columns: int, delimiter: str | None) -> np.ndarray | None:
+    if not any(lines):
+        return None
+    try:
+        table = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return table if table.shape == (len(lines), columns) else None
+
+
+def _parse_lines(path: str, parse_line: Callable[[str], list[float]]) -> list[list[float]]:
+    rows = []
+    for number, line in read_lines(path):
+        try:
+            rows.append(parse_line(line))
+        except ValueError as error:
+            raise _row_error(path, number, line, str(error)) from error
+    return rows
+
+
+def _row_error(path: str, number: int, line: str, fault: str) -> UserError:
+    return UserError(f"{path}, line {number}: {line[:80]!r} {fault}.")

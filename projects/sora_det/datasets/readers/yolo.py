@@ -1,0 +1,168 @@
+"""YOLO: rows of `class cx cy w h` in `labels/` or beside the images, with or without a `data.yaml`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.image_checks import header_shapes, refuse_images
+from sora_det.datasets.index_cache import Columns, cached_columns
+from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Finder, Folder, Tree, is_inner_folder, stem
+from sora_det.datasets.readers.layout import (
+    MAX_CLASSES,
+    Layout,
+    build_split,
+    counts_per_image,
+    distinct_classes,
+    warn_about,
+)
+from sora_det.datasets.readers.text import (
+    class_list,
+    first_row,
+    numbers,
+    read_lines,
+    read_rows,
+    refuse_rows,
+    row_files,
+)
+from sora_det.datasets.readers.yolo_yaml import description_files, read_description
+
+TITLE = "YOLO"
+_ROW = re.compile(r"[\d.]+(\s+[-+\d.][-+\d.,eE]*){4,}")
+
+
+def locate(tree: Tree) -> list[str]:
+    """The folders of labels."""
+    return [folder.path for folder in tree.folders if _ROW.fullmatch(first_row(tree.files(folder, ".txt")))]
+
+
+def read(tree: Tree, found: list[str]) -> Layout:
+    """A data set of plain folders."""
+    folders: dict[str, Folder] = {}
+    for path in found:
+        twins = [each for each in (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER)) if each.images]
+        if twins:
+            folders[twins[0].path] = twins[0]
+        elif LABEL_FOLDER.search(path[len(os.path.dirname(os.path.dirname(tree.root))) :]) or len(found) == 1:
+            raise UserError(
+                f"{path}: holds YOLO labels, which are fractions of an image's size, but their images were not found. "
+                "Put them in a folder `images` beside `labels`."
+            )
+    for folder in tree.folders:  # splits without labels, and folders of background images
+        if folder.images and IMAGE_FOLDER.search(folder.path[len(tree.root) :]):
+            folders.setdefault(folder.path, folder)
+    groups = tree.by_split(list(folders.values()))
+    images = {name: [path for folder in group for path in folder.images] for name, group in groups.items()}
+    if tree.file:
+        images = {name: [path for path in paths if stem(path) == stem(tree.file)] for name, paths in images.items()}
+    classes = _nearby_classes(tree, found[0])
+    splits = {name: partial(read_split, tree, name, paths, classes) for name, paths in images.items()}
+    return Layout("yolo", classes, dict(splits)) if classes else _numbered(tree, [read() for read in splits.values()])
+
+
+def read_split(tree: Tree, name: str, paths: list[str], classes: tuple[str, ...], keypoints: bool = False) -> Split:
+    """The split of these images. Without `classes`, any class number is taken."""
+    paired = _label_files(tree, paths)
+    files = [file for file in paired if file]
+    limit = len(classes) or MAX_CLASSES
+    columns = cached_columns(f"yolo{limit}{'k' * keypoints}", files, partial(_read_files, files, limit, keypoints))
+    shapes, faults = header_shapes(paths)
+    refuse_images(name, list(faults.values()))
+    rows, counts = columns["rows"], counts_per_image(paired, columns["counts"])
+    boxes = np.empty((len(rows), 4))
+    for axis in (0, 1):
+        centres, halves, sides = rows[:, 1 + axis], rows[:, 3 + axis] / 2, np.repeat(shapes[:, 1 - axis], counts)
+        boxes[:, axis], boxes[:, 2 + axis] = (centres - halves) * sides, (centres + halves) * sides
+    return build_split(
+        name,
+        "yolo",
+        classes,
+        range(len(classes)),
+        paths=paths,
+        shapes=shapes,
+        counts=counts,
+        boxes=boxes,
+        labels=rows[:, 0],
+        kinds=np.full(len(rows), Kind.OBJECT, np.uint8),
+        labelled=bool(files),
+    )
+
+
+def _label_files(tree: Tree, paths: list[str]) -> list[str | None]:
+    """Each image's label file: in the `labels` folder that mirrors its own, else beside it."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path.rpartition(os.sep)[0], []).append(path)
+    paired: dict[str, str | None] = {}
+    for place, images in groups.items():
+        folder = tree[place]
+        twins = tree.twins(place, IMAGE_FOLDER, LABEL_FOLDER)
+        twins.sort(key=lambda twin: "labels" not in twin.path.lower().split(os.sep))
+        inner = [tree[child]] if (child := folder.child("labels")) else []
+        files = next(filter(None, map(row_files, (*twins, folder, *inner))), [])
+        finder = Finder(files)
+        owners: dict[str, str] = {}
+        for path in images:
+            file = paired[path] = finder.find(stem(path))
+            if file and owners.setdefault(file, path) != path:
+                raise UserError(f"{file}: could label both {owners[file]} and {path}. Rename or remove one image.")
+        if len(images) == len(folder.images) and not tree.file:
+            warn_about([file for file in files if file not in owners], "no image of that name, so not used")
+    return [paired[path] for path in paths]
+
+
+def _nearby_classes(tree: Tree, labels: str) -> tuple[str, ...]:
+    """The names in the nearest `data.yaml` or class list at or above a folder of labels."""
+    place = labels
+    while True:
+        if descriptions := description_files(tree[place]):
+            return read_description(descriptions[0]).classes
+        if path := class_list(tree[place]):
+            return distinct_classes([name for _, name in read_lines(path)], path)
+        parent, name = os.path.split(place)
+        if len(place) <= len(tree.root) and not is_inner_folder(name):
+            return ()
+        place = parent
+
+
+def _numbered(tree: Tree, splits: list[Split]) -> Layout:
+    logging.getLogger("sora_det").info(
+        "%s has no class names, so the numbers serve. To name them, list them in classes.txt.", tree.root
+    )
+    ids = tuple(range(max(int(split.labels.max(initial=0)) for split in splits) + 1))
+    classes = tuple(map(str, ids))
+    return Layout("yolo", classes, {s.name: partial(replace, s, classes=classes, category_ids=ids) for s in splits})
+
+
+def _read_files(files: list[str], class_count: int, keypoints: bool) -> Columns:
+    columns = read_rows(files, 5, None, partial(_parse_line, keypoints=keypoints))
+    rows = columns["rows"]
+    refuse = partial(refuse_rows, files, columns["counts"])
+    refuse(
+        ~np.isin(rows[:, 0], range(class_count)),
+        f"has a class outside 0 to {class_count - 1}. Correct the first number, or add the class to the names",
+    )
+    refuse(
+        ~(np.abs(rows[:, 1:]) <= 2).all(axis=1),
+        "is not in fractions of the image's size. Divide x by the width and y by the height",
+    )
+    return columns
+
+
+def _parse_line(line: str, keypoints: bool) -> list[float]:
+    row = numbers(line.split())
+    if len(row) == 5 or (keypoints and len(row) > 5):
+        return row[:5]
+    if len(row) < 7 or len(row) % 2 == 0:
+        raise ValueError("should be `class cx cy w h`, or a class and a polygon's points. Correct or remove it")
+    if not np.isfinite(row).all():
+        raise ValueError("holds a number that is not finite. Correct or remove it")
+    left, top, right, bottom = min(row[1::2]), min(row[2::2]), max(row[1::2]), max(row[2::2])
+    return [row[0], (left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
