@@ -43,9 +43,12 @@ class Rows:
             keep = np.flatnonzero(keep)
         return replace(self, **{field.name: getattr(self, field.name).take(keep, axis=0) for field in fields(self)})
 
+    def without(self: R, indices: np.ndarray) -> R:
+        return self[np.bincount(indices, minlength=len(self)) == 0]
+
     @cached_property
     def sides(self) -> np.ndarray:
-        """`(2, N)` widths and heights as their file gave them: x + w - x is not always w, and exact ties depend on it."""
+        """`(2, N)` widths and heights as a file gave them: x + w - x is not always w, and ties depend on it."""
         return np.stack([self.boxes[:, 2] - self.boxes[:, 0], self.boxes[:, 3] - self.boxes[:, 1]]).round(9)
 
     @cached_property

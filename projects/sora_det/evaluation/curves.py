@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 RECALLS = np.linspace(0, 1, 101)
-_CONFIDENCES = np.linspace(0, 1, 1000)
+_STEPS = 1000
 _SMOOTHING = 101
 
 
@@ -60,13 +60,16 @@ def best_f1(classes: Sequence[tuple[np.ndarray, np.ndarray, int]]) -> tuple[floa
 
     A class is given as its detections' scores, falling, a mask of the true positives, and its number of objects.
     """
-    precision, recall = np.zeros((2, len(classes), len(_CONFIDENCES)))
+    lowest = min(scores.min(initial=0) for scores, _, _ in classes)
+    highest = max(scores.max(initial=1) for scores, _, _ in classes)  # some tools write percent
+    confidences = np.linspace(lowest, highest, _STEPS)
+    precision, recall = np.zeros((2, len(classes), _STEPS))
     for row, (scores, hits, objects) in enumerate(classes):
         if len(scores):
             total = np.cumsum(hits)
-            precision[row] = np.interp(-_CONFIDENCES, -scores, total / np.arange(1, len(total) + 1), left=1)
-            recall[row] = np.interp(-_CONFIDENCES, -scores, total / objects, left=0)
+            precision[row] = np.interp(-confidences, -scores, total / np.arange(1, len(total) + 1), left=1)
+            recall[row] = np.interp(-confidences, -scores, total / objects, left=0)
     f1 = (2 * precision * recall / (precision + recall + 1e-16)).mean(axis=0)
     smooth = np.convolve(np.pad(f1, _SMOOTHING // 2, "edge"), np.full(_SMOOTHING, 1 / _SMOOTHING), "valid")
     best = smooth.argmax()
-    return float(_CONFIDENCES[best]), precision[:, best], recall[:, best]
+    return float(confidences[best]), precision[:, best], recall[:, best]

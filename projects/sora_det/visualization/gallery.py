@@ -1,0 +1,109 @@
+"""The report's pictures: an embedded photo, and the boxes that the template lays over it."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from sora_det.common.boxes import clip, to_xywh
+from sora_det.common.errors import UserError
+from sora_det.common.images import read_image
+from sora_det.datasets.annotations import Split
+from sora_det.evaluation.columns import Found
+from sora_det.evaluation.mistakes import Mistakes
+
+PICTURES = 6
+MOST_BOXES = 1000  # of one kind in one picture
+_LONG_SIDE = 1400
+_LEAST_VIEW = 640
+_MOST_PIXELS = 100_000_000
+
+Marks = tuple[np.ndarray, Sequence[str]]  # boxes, and a caption for each
+
+
+def worst_pictures(split: Split, mistakes: Mistakes) -> list[dict[str, Any]]:
+    """The images with the most mistakes."""
+    pictures = []
+    for image in _leaders(mistakes.per_image(len(split))):
+        missed = mistakes.missed[mistakes.missed.images == image]
+        boxes, captions = _marks(split, mistakes.confused, image)
+        truly = mistakes.true_labels[mistakes.confused.images == image]
+        marks = {
+            "correct": _marks(split, mistakes.correct, image),
+            "missed": (missed.boxes, [split.classes[label] for label in missed.labels]),
+            "confused": (
+                boxes,
+                [f"{text}, but is {split.classes[n]}" for text, n in zip(captions, truly, strict=True)],
+            ),
+            "false": _marks(split, mistakes.false_alarms, image),
+        }
+        pictures.append(_picture(split, image, marks))
+    return pictures
+
+
+def busiest_pictures(split: Split, found: Found) -> list[dict[str, Any]]:
+    """The images with the most detections."""
+    return [
+        _picture(split, image, {"found": _marks(split, found, image)}) for image in _leaders(np.bincount(found.images))
+    ]
+
+
+def _leaders(counts: np.ndarray) -> list[int]:
+    return [image for image in np.argsort(-counts, kind="stable")[:PICTURES].tolist() if counts[image]]
+
+
+def _marks(split: Split, found: Found, image: int) -> Marks:
+    own = found[found.images == image]
+    return own.boxes, [f"{split.classes[n]} {score:.2f}" for n, score in zip(own.labels, own.scores, strict=True)]
+
+
+def _picture(split: Split, image: int, marks: Mapping[str, Marks]) -> dict[str, Any]:
+    height, width = split.shapes[image].tolist()
+    everything = np.concatenate([boxes for boxes, _ in marks.values()])
+    if not (height and width):  # annotations alone may not say how large the image is
+        width, height = np.maximum(everything[:, 2:].max(axis=0), _LEAST_VIEW).astype(int).tolist()
+    view = _view(clip(everything, width, height), width, height)
+    ignored = split.ignored(image)
+    layers = {"ignored": (ignored, [""] * len(ignored)), **marks}
+    return {
+        "name": Path(split.paths[image]).name,
+        "view": view,
+        "cropped": view[2:] != (width, height),
+        "photo": _photo(split.paths[image], view) if width * height <= _MOST_PIXELS else None,
+        "counts": {kind: len(boxes) for kind, (boxes, _) in marks.items()},
+        "layers": {
+            kind: list(zip(to_xywh(boxes[:MOST_BOXES].astype(float)).round(1).tolist(), captions, strict=False))
+            for kind, (boxes, captions) in layers.items()
+        },
+    }
+
+
+def _view(boxes: np.ndarray, width: int, height: int) -> tuple[int, ...]:
+    """x, y, w, h of a window on all the boxes, close to 16:10, so that a few small objects can be seen."""
+    low, high, size = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0), np.array([width, height])
+    shape = np.array([1, 10 / 16])
+    sides = np.minimum(shape * max(1.15 * ((high - low) / shape).max(), _LEAST_VIEW), size).astype(int)
+    corner = np.clip((low + high - sides) / 2, 0, size - sides).astype(int)
+    return (*corner.tolist(), *sides.tolist())
+
+
+def _photo(path: str, view: Sequence[int]) -> str | None:
+    """The window as base64 JPEG; None without the image, which scoring does not need."""
+    x, y, width, height = view
+    try:
+        pixels = read_image(path)[y : y + height, x : x + width]
+    except UserError:
+        return None
+    if pixels.shape[:2] != (height, width):
+        return None
+    scale = _LONG_SIDE / max(width, height)
+    if scale < 1:
+        size = (max(round(width * scale), 1), max(round(height * scale), 1))
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
+    jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+    return base64.b64encode(jpeg.tobytes()).decode()

@@ -1,0 +1,123 @@
+"""A run's report: one HTML file that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from sora_det import __version__
+from sora_det.common.detections import Detections
+from sora_det.common.files import write_file
+from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.evaluation.columns import gather_found
+from sora_det.evaluation.mistakes import find_mistakes
+from sora_det.evaluation.scores import SIZE_LABELS, Scores, cells
+from sora_det.visualization import charts, gallery
+
+_UNSCORED_CONFIDENCE = 0.25
+_MATRIX_CLASSES = 20
+_LISTED_CONFUSIONS = 10
+
+
+def write_report(
+    path: str | Path,
+    *,
+    title: str,
+    split: Split | None,
+    detections: Sequence[Detections] | None,
+    scores: Scores | None,
+    history: Sequence[Mapping[str, Any]] = (),
+    facts: Mapping[str, str] | None = None,
+) -> Path:
+    """Write whatever there is to show.
+
+    Args:
+        detections: one per image of `split`; None or empty if the run made none.
+        scores: None for a split without labels, or a run that stopped before validation.
+        history: a row per epoch: `epoch`, `minutes`, `lr`, `loss`, any `loss_*`, and `AP` and `AP50` if validated.
+        facts: labelled text for the top of the page, such as the weights and the command.
+    """
+    page: dict[str, Any] = {
+        "title": title,
+        "facts": {**_run_facts(split, history), **(facts or {})},
+        "training": charts.training_charts(history),
+        "scores": scores,
+        "precision": scores and charts.precision_chart(scores),
+        "confusion": None,
+        "detected": None,
+        "pictures": [],
+    }
+    if split is not None and detections:
+        page |= _judged(split, detections, scores) if scores else _unjudged(split, detections)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    html = environment.get_template("report.html").render(
+        page, version=__version__, cells=cells, size_labels=SIZE_LABELS, charts=charts, most_boxes=gallery.MOST_BOXES
+    )
+    write_file(path, html.encode(errors="replace"))  # a file's name need not be valid Unicode
+    return Path(path)
+
+
+def _run_facts(split: Split | None, history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    facts = {}
+    if split is not None:
+        facts["Split"] = f"{split.name} ({split.format}), {len(split):,} image{'s' * (len(split) != 1)}"
+    if history:
+        facts["Epochs"] = f"{history[-1]['epoch']:g}"
+    return facts
+
+
+def _judged(split: Split, detections: Sequence[Detections], scores: Scores) -> dict[str, Any]:
+    mistakes = find_mistakes(split, detections, scores)
+    return {
+        "confidence": scores.confidence,
+        "confusion": _confusion(mistakes.confusion(len(split.classes)), split.classes),
+        "pictures": gallery.worst_pictures(split, mistakes),
+    }
+
+
+def _unjudged(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
+    found, _ = gather_found(split, detections)
+    found = found[(found.scores >= _UNSCORED_CONFIDENCE) & (found.labels != NO_CLASS)]
+    counts = np.bincount(found.labels, minlength=len(split.classes)).tolist()
+    return {
+        "confidence": _UNSCORED_CONFIDENCE,
+        "detected": dict(zip(split.classes, counts, strict=True)),
+        "pictures": gallery.busiest_pictures(split, found),
+    }
+
+
+def _confusion(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """The matrix, cut to the classes that are mixed up most if there are too many to read, and the worst mix-ups."""
+    swaps = matrix[:-1, :-1] * (1 - np.eye(len(classes), dtype=np.int64))
+    present = np.flatnonzero((matrix.sum(axis=0) + matrix.sum(axis=1))[:-1])
+    order = np.lexsort((-matrix.sum(axis=1)[present], -(swaps.sum(axis=0) + swaps.sum(axis=1))[present]))
+    shown = np.sort(present[order[:_MATRIX_CLASSES]])
+    kept = np.append(shown, len(classes))
+    worst = np.unravel_index(np.argsort(-swaps, axis=None, kind="stable")[:_LISTED_CONFUSIONS], swaps.shape)
+    return {
+        "names": [classes[label] for label in shown],
+        "counts": matrix[np.ix_(kept, kept)].tolist(),
+        "totals": matrix.sum(axis=1)[kept].tolist(),
+        "left_out": len(present) - len(shown),
+        "sums": {
+            "correct": int(matrix.trace()),
+            "missed": int(matrix[:, -1].sum()),
+            "confused": int(swaps.sum()),
+            "false": int(matrix[-1].sum()),
+        },
+        "worst": [
+            (classes[true], classes[taken], int(swaps[true, taken]), swaps[true, taken] / matrix[true].sum())
+            for true, taken in zip(*worst, strict=True)
+            if swaps[true, taken]
+        ],
+    }
