@@ -1,0 +1,75 @@
+"""The anchor-free head: class logits and a distribution over each box side's distance, at every cell."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sora_det.models.layers import Conv
+
+BINS = 16
+
+
+class Predictions(NamedTuple):
+    """A head's output for B images and A anchors, ordered by level (finest first), row and column.
+
+    Attributes:
+        box_logits: `(B, A, 4 * BINS)`, for the left, top, right and bottom side.
+        class_logits: `(B, A, C)`.
+        anchors: float32 `(A, 3)`: the cell's centre x and y in pixels, and its stride.
+    """
+
+    box_logits: Tensor
+    class_logits: Tensor
+    anchors: Tensor
+
+
+class DFLHead(nn.Module):
+    """One box branch and one class branch per level, with no shared weights."""
+
+    def __init__(self, num_classes: int, in_channels: Sequence[int], strides: Sequence[int] = (4, 8, 16, 32)) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.strides = tuple(strides)
+        box_width = max(4 * BINS, in_channels[0] // 4)
+        class_width = max(in_channels[0], min(num_classes, 100))
+        self.box = nn.ModuleList(_branch(c, box_width, 4 * BINS, 1.0) for c in in_channels)
+        # The prior is five objects per level in a 640 px image.
+        self.cls = nn.ModuleList(
+            _branch(c, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            for c, stride in zip(in_channels, strides, strict=True)
+        )
+
+    def forward(self, maps: Sequence[Tensor]) -> Predictions:
+        def run(branches: nn.ModuleList) -> Tensor:
+            levels = [branch(x).permute(0, 2, 3, 1).flatten(1, 2) for branch, x in zip(branches, maps, strict=True)]
+            return torch.cat(levels, 1)
+
+        anchors = torch.cat([_anchors(x, stride) for x, stride in zip(maps, self.strides, strict=True)])
+        return Predictions(run(self.box), run(self.cls), anchors)
+
+
+def decode_boxes(box_logits: Tensor, anchors: Tensor) -> Tensor:
+    """`(..., 4 * BINS)` logits at `(..., 3)` anchors to float32 xyxy boxes in pixels of the network's input."""
+    bins = torch.arange(BINS, device=box_logits.device, dtype=torch.float32)
+    sides = (box_logits.float().unflatten(-1, (4, BINS)).softmax(-1) * bins).sum(-1) * anchors[..., 2:]
+    return torch.cat([anchors[..., :2] - sides[..., :2], anchors[..., :2] + sides[..., 2:]], -1)
+
+
+def _branch(in_channels: int, width: int, out_channels: int, bias: float) -> nn.Sequential:
+    last = nn.Conv2d(width, out_channels, 1)
+    assert last.bias is not None
+    nn.init.constant_(last.bias, bias)
+    return nn.Sequential(Conv(in_channels, width, 3), Conv(width, width, 3), last)
+
+
+def _anchors(level: Tensor, stride: int) -> Tensor:
+    rows, columns = (
+        (torch.arange(n, device=level.device, dtype=torch.float32) + 0.5) * stride for n in level.shape[2:]
+    )
+    y, x = torch.meshgrid(rows, columns, indexing="ij")
+    return torch.stack([x, y, torch.full_like(x, stride)], -1).flatten(0, 1)
