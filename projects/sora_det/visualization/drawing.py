@@ -1,0 +1,146 @@
+"""Detections drawn on their picture, so that hundreds of small boxes stay readable.
+
+The colour tells the class and a legend gives the counts. A box gets a label only where the label hides no other
+box or label.
+"""
+
+from __future__ import annotations
+
+import colorsys
+
+import cv2
+import numpy as np
+
+from sora_det.common.boxes import clip
+from sora_det.common.detections import Detections
+from sora_det.visualization.lettering import text_mask
+
+Colour = tuple[int, int, int]
+
+# Bright and far apart, to stand out from asphalt, foliage and water.
+_PALETTE: tuple[Colour, ...] = (
+    (255, 48, 48),
+    (255, 150, 0),
+    (255, 255, 255),
+    (0, 230, 255),
+    (255, 240, 0),
+    (60, 255, 60),
+    (170, 110, 255),
+    (255, 175, 200),
+    (40, 110, 255),
+    (255, 0, 230),
+    (175, 255, 205),
+    (190, 150, 90),
+)
+_GOLDEN_TURN = 0.618033988749895
+_MAX_LABELLED = 2000
+_MAX_NAME_LETTERS = 32
+_CELLS_PER_LINE = 6
+
+
+def class_colour(label: int) -> Colour:
+    """The RGB colour of a class index."""
+    if label < len(_PALETTE):
+        return _PALETTE[label]
+    red, green, blue = colorsys.hsv_to_rgb(label * _GOLDEN_TURN % 1, (0.95, 0.55)[label % 2], 255)
+    return int(red), int(green), int(blue)
+
+
+def draw_detections(image_rgb: np.ndarray, detections: Detections, track_ids: np.ndarray | None = None) -> np.ndarray:
+    """A copy of a uint8 `(H, W, 3)` picture with boxes, labels and a legend.
+
+    Labels give the class and score or, where `track_ids` has an id of 0 or more, that id.
+    """
+    canvas = np.array(image_rgb, order="C")
+    if not len(detections):
+        return canvas
+    height, width = canvas.shape[:2]
+    boxes = np.rint(clip(detections.boxes, width - 1, height - 1)).astype(np.int32)
+    line_height = max(12, round(max(height, width) / 110))
+    taken = _Occupancy(height, width, line_height // _CELLS_PER_LINE, boxes)
+
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+    thickness = max(1, round(max(height, width) / 1800))
+    for label in np.unique(detections.labels).tolist():
+        cv2.polylines(canvas, list(corners[detections.labels == label]), True, class_colour(label), thickness)
+
+    _draw_legend(canvas, detections, round(line_height * 1.3), taken)
+    for index in np.argsort(-detections.scores, kind="stable")[:_MAX_LABELLED].tolist():
+        label = int(detections.labels[index])
+        if track_ids is not None and track_ids[index] >= 0:
+            text = f"#{track_ids[index]}"
+        else:
+            text = f"{_short(detections.classes[label])} {detections.scores[index]:.2f}"
+        _draw_label(canvas, boxes[index].tolist(), text, class_colour(label), line_height, taken)
+    return canvas
+
+
+class _Occupancy:
+    """A coarse map of the pixels that boxes and labels use."""
+
+    def __init__(self, height: int, width: int, cell: int, boxes: np.ndarray) -> None:
+        self._cell = cell
+        self._height, self._width = height, width
+        self._used = np.zeros((height // cell + 1, width // cell + 1), bool)
+        for left, top, right, bottom in boxes.tolist():
+            self.cells(top, left, bottom - top, right - left)[:] = True
+
+    def cells(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        cell = self._cell
+        return self._used[top // cell : (top + height) // cell, left // cell : (left + width) // cell]
+
+    def is_free(self, top: int, left: int, height: int, width: int) -> bool:
+        inside = 0 <= top <= self._height - height and 0 <= left <= self._width - width
+        return inside and not self.cells(top, left, height, width).any()
+
+
+def _draw_label(
+    canvas: np.ndarray, box: list[int], text: str, colour: Colour, line_height: int, taken: _Occupancy
+) -> None:
+    left, top, right, bottom = box
+    # A label much wider than its box could belong to any neighbour. The guess saves setting text that cannot fit.
+    if len(text) * line_height * 0.4 > 2.5 * (right - left):
+        return
+    mask = text_mask(text, line_height)
+    left = min(left, canvas.shape[1] - mask.shape[1])
+    for row in (top - line_height, bottom + 1):
+        if taken.is_free(row, left, *mask.shape):
+            taken.cells(row, left, *mask.shape)[:] = True
+            patch = canvas[row : row + line_height, left : left + mask.shape[1]]
+            patch[:] = colour
+            _letter(patch, mask, 0 if np.dot(colour, (0.3, 0.59, 0.11)) > 125 else 255)
+            return
+
+
+def _draw_legend(canvas: np.ndarray, detections: Detections, line_height: int, taken: _Occupancy) -> None:
+    """Counts by class, most first, in the corner where they hide the fewest boxes. Left out of tiny pictures."""
+    counts = np.bincount(detections.labels)
+    labels = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+    rows = [(class_colour(label), f"{_short(detections.classes[label])}: {counts[label]:,}") for label in labels]
+    room = max(canvas.shape[0] // 2 // line_height, 2)
+    if len(rows) > room:
+        rows[room - 1 :] = [((0, 0, 0), f"{len(rows) - room + 1} more classes: {counts[labels[room - 1 :]].sum():,}")]
+    masks = [text_mask(text, line_height) for _, text in rows]
+    margin = line_height // 4
+    height = len(rows) * line_height + 2 * margin
+    width = max(mask.shape[1] for mask in masks) + line_height + 2 * margin
+    if height * 1.5 > canvas.shape[0] or width * 1.5 > canvas.shape[1]:
+        return
+    places = [(top, left) for top in (0, canvas.shape[0] - height) for left in (0, canvas.shape[1] - width)]
+    top, left = min(places, key=lambda place: taken.cells(*place, height, width).sum())
+    taken.cells(top, left, height, width)[:] = True
+    panel = canvas[top : top + height, left : left + width]
+    panel //= 3
+    for index, ((colour, _), mask) in enumerate(zip(rows, masks, strict=True)):
+        line = panel[margin + index * line_height :, margin:][:line_height]
+        line[margin:-margin, : line_height - 2 * margin] = colour
+        _letter(line[:, line_height - margin :][:, : mask.shape[1]], mask, 255)
+
+
+def _letter(patch: np.ndarray, mask: np.ndarray, grey: int) -> None:
+    cover = mask[..., None].astype(np.uint16)
+    patch[:] = (patch * (255 - cover) + grey * cover) // 255
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _MAX_NAME_LETTERS else f"{name[: _MAX_NAME_LETTERS - 1]}…"
