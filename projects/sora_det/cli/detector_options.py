@@ -1,0 +1,43 @@
+"""The options of `Detector`, as `predict` and `test` both take them."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from sora_det.cli.options import add_device, positive
+
+_NAMES = ("size", "tile", "tta", "classifier", "device", "precision", "batch")
+
+
+def add_detector_options(parser: argparse.ArgumentParser, *, tile: str = "auto") -> None:
+    """`tile` is the command's default for `--tile`."""
+    parser.add_argument("--size", type=positive, metavar="N", help="long side of the input (default: the weights')")
+    parser.add_argument(
+        "--tile",
+        type=_tile,
+        default=tile,
+        metavar="N|auto|off",
+        help="cut images into tiles of N px; auto does so when shrinking would lose small objects "
+        "(default: %(default)s)",
+    )
+    parser.add_argument("--tta", action="store_true", help="merge three sizes and their mirror images")
+    parser.add_argument("--classifier", metavar="FILE", help="rescore with a classifier from `train-classifier`")
+    add_device(parser)
+    parser.add_argument(
+        "--precision", choices=("float32", "bfloat16", "float16"), help="default: the fastest that the device has"
+    )
+    parser.add_argument("--batch", type=positive, metavar="N", help="images or tiles per pass (default: chosen)")
+
+
+def detector_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `Detector`."""
+    return {name: getattr(args, name) for name in _NAMES}
+
+
+def _tile(text: str) -> str | int:
+    if text in ("auto", "off"):
+        return text
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, off or a number of pixels")
+    return int(text)
