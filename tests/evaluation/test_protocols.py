@@ -125,12 +125,6 @@ def test_classes_are_matched_by_name(caplog):
     assert f"'kite' ({len(truth)})" in caplog.text
 
 
-def test_classes_that_differ_only_in_case_stay_apart():
-    truth = [[(0, 0, 9, 9, 0), (20, 0, 9, 9, 1)]]
-    found = make_detections([[(*row, 0.9) for row in truth[0]]], ("a", "A"))
-    assert score(make_split(truth, ("a", "A")), found).summary["AP"] == pytest.approx(100)
-
-
 def test_no_class_in_common_lists_both():
     with pytest.raises(UserError, match=r"kite.*car, bus, boat"):
         score(make_split([grid(1)]), [Detections.empty(("kite",))])

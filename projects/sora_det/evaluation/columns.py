@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.common.boxes import expand_ranges
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.datasets.annotations import NO_CLASS, Split, fold
 
 R = TypeVar("R", bound="Rows")
 
@@ -72,8 +72,7 @@ class Truth(Rows):
 
 
 def gather_truth(split: Split) -> Truth:
-    images = np.repeat(np.arange(len(split)), np.diff(split.offsets))
-    return Truth(images, split.labels, split.boxes, split.kinds, split.areas)
+    return Truth(split.owners, split.labels, split.boxes, split.kinds, split.areas)
 
 
 def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found, Counter[str]]:
@@ -102,10 +101,9 @@ def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found,
 
 
 def map_classes(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """The index in `classes` of each name, or `NO_CLASS`. Letter case only decides between otherwise equal names."""
-    exact = {name: label for label, name in enumerate(classes)}
-    folded = {name.casefold(): label for name, label in exact.items()}
-    return np.array([exact.get(name, folded.get(name.casefold(), NO_CLASS)) for name in names], np.int64)
+    """The index in `classes` of each name, ignoring case, or `NO_CLASS`."""
+    labels = {fold(name): label for label, name in enumerate(classes)}
+    return np.array([labels.get(fold(name), NO_CLASS) for name in names], np.int64)
 
 
 def group_order(groups: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +14,34 @@ import numpy as np
 
 from sora_det.common.boxes import to_xywh
 from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path, write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.evaluation import result_readers
 from sora_det.evaluation.columns import map_classes
 
+PREDICTIONS = "predictions.json"
 _BOX_DECIMALS, _SCORE_DECIMALS = 3, 6
 _SUBMISSION_KEYS = ("image_id", "category_id", "bbox", "score")
+
+
+def read_results(path: str | Path, split: Split) -> list[Detections]:
+    """One `Detections` per image of the split, each in the order of its file.
+
+    `path` is a COCO results file, a folder with a `predictions.json`, or VisDrone text: a folder, a zip or one file.
+    """
+    path = Path(path).expanduser()
+    if not os.path.exists(path):
+        raise UserError(f"{path}: does not exist. Give a COCO results file, or a folder or zip of VisDrone's text.")
+    if os.path.isfile(path / PREDICTIONS):
+        path = path / PREDICTIONS
+    if path.is_dir():
+        return result_readers.read_visdrone(path, [str(file) for file in path.rglob("*")], split)
+    if path.suffix.lower() == ".txt":
+        return result_readers.read_visdrone(path, [str(path)], split)
+    if path.suffix.lower() == ".zip":
+        return result_readers.read_visdrone_zip(path, split)
+    return result_readers.read_coco(path, split)
 
 
 def coco_records(
@@ -61,7 +84,7 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
         for each, image_id, path in zip(known, split.image_ids, split.paths, strict=True)
         for record in coco_records(each, image_id, Path(path).name, split.category_ids)
     ]
-    files = [Path(out_dir, "predictions.json")]
+    files = [Path(out_dir, PREDICTIONS)]
     write_file(files[0], msgspec.json.encode(records))
     if split.format == "seadronessee":
         files.append(Path(out_dir, "submission.json"))
@@ -69,8 +92,8 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
     elif split.format == "visdrone":
         files.append(Path(out_dir, "submission.zip"))
         with atomic_path(files[1]) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
-            for each, path in zip(known, split.paths, strict=True):
-                archive.writestr(f"{Path(path).stem}.txt", visdrone_text(each, split.category_ids))
+            for each, stem in zip(known, split.image_ids, strict=True):
+                archive.writestr(f"{stem}.txt", visdrone_text(each, split.category_ids))
     return files
 
 

@@ -65,8 +65,6 @@ def _marks(split: Split, found: Found, image: int) -> Marks:
 def _picture(split: Split, image: int, marks: Mapping[str, Marks]) -> dict[str, Any]:
     height, width = split.shapes[image].tolist()
     everything = np.concatenate([boxes for boxes, _ in marks.values()])
-    if not (height and width):  # annotations alone may not say how large the image is
-        width, height = np.maximum(everything[:, 2:].max(axis=0), _LEAST_VIEW).astype(int).tolist()
     view = _view(clip(everything, width, height), width, height)
     ignored = split.ignored(image)
     layers = {"ignored": (ignored, [""] * len(ignored)), **marks}

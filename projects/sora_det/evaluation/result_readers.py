@@ -1,0 +1,248 @@
+"""Reading anyone's result files, and finding the image and class that each detection means."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import tempfile
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from sora_det.common.boxes import from_xywh
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import Split, fold, offsets_of
+from sora_det.datasets.readers import text, visdrone
+from sora_det.datasets.readers.layout import MAX_COORDINATE, warn_about
+from sora_det.evaluation.columns import group_order
+
+MAX_RESULT_BYTES = 4 << 30
+_ABSENT = -1
+_VISDRONE_NAMES = ("ignored regions", *visdrone.CLASSES, "others")
+_UNSCORED_IDS = {"visdrone": {n: _VISDRONE_NAMES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
+_BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
+
+_Position = Annotated[float, msgspec.Meta(gt=-MAX_COORDINATE, lt=MAX_COORDINATE)]
+_Side = Annotated[float, msgspec.Meta(ge=0, lt=MAX_COORDINATE)]
+
+
+class _Result(msgspec.Struct, gc=False):
+    bbox: tuple[_Position, _Position, _Side, _Side]
+    score: _Position
+    image_id: int | str | None = None
+    file_name: str | None = None
+    category_id: int | None = None
+    category_name: str | None = None
+
+
+def read_coco(path: Path, split: Split) -> list[Detections]:
+    """A COCO results list. `file_name` and `category_name` win over ids, which tools assign in different ways."""
+    results = _parse_json(path)
+    boxes_xywh = np.fromiter(chain.from_iterable([each.bbox for each in results]), np.float64).reshape(-1, 4)
+    if len(results) > 1 and 0 < boxes_xywh.max() <= 1:
+        raise UserError(f"{path}: every bbox lies within one pixel. Multiply fractions by the image's size.")
+    images = _find_images(path, split, [(each.image_id, each.file_name) for each in results])
+    names = _names_by_id(path, split, {each.category_id for each in results if not each.category_name})
+    labels: dict[str, int] = {}
+    rows = [labels.setdefault(each.category_name or names[each.category_id], len(labels)) for each in results]
+    scores = np.array([each.score for each in results], np.float64)
+    found = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
+    return _by_image(found, images, len(split))
+
+
+def read_visdrone(source: Path, files: Sequence[str], split: Split) -> list[Detections]:
+    """VisDrone's text, a file per image. Rows keep their order, which decides what the toolkit's cap keeps."""
+    return _read_text(source, _pair_files(source, files, split), split)
+
+
+def read_visdrone_zip(path: Path, split: Split) -> list[Detections]:
+    """A submission. Only the split's own files are unpacked, under names of our making."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = _pair_files(path, archive.namelist(), split)
+                sizes = [archive.getinfo(name).file_size for name in members.values()]
+                if max(sizes) > text.MAX_FILE_BYTES or sum(sizes) > MAX_RESULT_BYTES:
+                    raise UserError(
+                        f"{path}: unpacks to over {text.MAX_FILE_BYTES >> 20} MiB for one image or "
+                        f"{MAX_RESULT_BYTES >> 30} GiB in all. Keep fewer detections."
+                    )
+                files = {image: str(Path(scratch, f"{image}.txt")) for image in members}
+                for image, name in members.items():
+                    Path(files[image]).write_bytes(archive.read(name))
+        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"{path}: cannot be unpacked ({error}). Unpack it, and give the folder.") from error
+        try:
+            return _read_text(path, files, split)
+        except UserError as error:
+            message = str(error)
+            for image, file in files.items():
+                message = message.replace(file, f"{path}/{members[image]}")
+            raise UserError(message) from error
+
+
+def _parse_json(path: Path) -> list[_Result]:
+    data = text.read_bytes(str(path), MAX_RESULT_BYTES).removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(data, type=list[_Result], strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        byte = re.search(r"\(byte (\d+)\)", str(error))
+        line = f", line {len(data[: int(byte[1]) + 1].splitlines())}" if byte else ""
+        raise UserError(
+            f"{path}{line}: is not a COCO results file ({error}). It should be a JSON list, in UTF-8, of objects with "
+            "image_id, category_id, bbox (x, y, width, height) and score."
+        ) from error
+
+
+class _Index:
+    """A split's images by the names that a result file may know them by."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self.ids = {str(image_id): image for image, image_id in enumerate(split.image_ids)}
+        self.stems = defaultdict(list)
+        for image, path in enumerate(split.paths):
+            self.stems[_stem_key(Path(path).stem)].append(image)
+
+    def by_stem(self, stem: str, file_name: str = "", image_id: object = None) -> int:
+        """Where the stem fits several images, the rest of the file's name decides, and then the id."""
+        images = self.stems.get(_stem_key(stem), [])
+        for fits in (
+            lambda image: Path(self.split.paths[image]).stem == stem,
+            lambda image: Path(self.split.paths[image]).as_posix().endswith(f"/{file_name}"),
+            lambda image: image == self.ids.get(str(image_id)),
+        ):
+            if len(images) > 1:
+                images = list(filter(fits, images)) or images
+        if len(images) > 1:
+            first, second = (self.split.paths[image] for image in images[:2])
+            raise UserError(
+                f"The results for {file_name or stem!r} fit both {first} and {second}. "
+                "Give them as COCO JSON, with the image's folder in `file_name`."
+            )
+        return images[0] if images else _ABSENT
+
+
+def _stem_key(stem: str) -> str:
+    """Tools that make a number of a stem lose its leading zeros."""
+    return fold(stem).lstrip("0") if stem.isdecimal() else fold(stem)
+
+
+def _find_images(path: Path, split: Split, keys: list[tuple[int | str | None, str | None]]) -> np.ndarray:
+    """The image of each (image_id, file_name). Bare ids are either all the data set's own or all stems."""
+    index, images = _Index(split), dict.fromkeys(keys, _ABSENT)
+    bare = [image_id for image_id, file_name in images if not file_name]
+    if None in bare:
+        raise UserError(f"{path}: a detection has neither `image_id` nor `file_name`. Add one of them.")
+    own_ids = all(str(image_id) in index.ids for image_id in bare)
+    for image_id, file_name in images:
+        if file_name:
+            name = PurePosixPath(file_name.replace("\\", "/"))
+            image = index.by_stem(name.stem, str(name).lstrip("/"), image_id)
+        elif own_ids or (isinstance(image_id, str) and not image_id.isdecimal() and image_id in index.ids):
+            image = index.ids[str(image_id)]
+        elif (image := index.by_stem(str(image_id))) == _ABSENT:
+            image = index.by_stem(PurePosixPath(str(image_id)).stem)
+        # A name that is not there is just another image, but a number that is not there puts all numbers in doubt.
+        if image == _ABSENT and not file_name and str(image_id).isdecimal():
+            stray = next(each for each in bare if str(each) not in index.ids)
+            raise UserError(
+                f"{path}: the image_id {stray!r} is not in the split {split.name!r}, whose first is "
+                f"{split.image_ids[0]!r}. Choose the right split with --split, add `file_name` to the results, or "
+                "give as the data the COCO annotation file that they were made for."
+            )
+        images[image_id, file_name] = image
+    strays = [str(name or image_id) for (image_id, name), image in images.items() if image == _ABSENT]
+    _report_strays(path, split, strays, len(images))
+    return np.array([images[key] for key in keys], np.int64)
+
+
+def _report_strays(source: Path, split: Split, strays: Sequence[str], total: int) -> None:
+    if strays and len(strays) == total:
+        raise UserError(
+            f"{source}: has results for {strays[0]!r} but for no image of the split {split.name!r}, such as "
+            f"{Path(split.paths[0]).name!r}. Choose the right data, or the right split with --split."
+        )
+    warn_about(strays, f"not in the split {split.name!r}, so the results are left out")
+
+
+def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | None, str]:
+    """What each category id means. Ids that are off by one would score near zero, so doubt is refused."""
+    if None in used:
+        raise UserError(f"{path}: a detection has neither `category_id` nor `category_name`. Add one of them.")
+    ids, count = sorted(n for n in used if n is not None), len(split.classes)
+    names = dict(zip(split.category_ids, split.classes, strict=True))
+    if not ids or (count == 1 and len(ids) == 1 and ids[0] in (0, 1)):
+        return dict.fromkeys(ids, split.classes[0])
+    if split.format in ("voc", "dior"):
+        raise UserError(
+            f"{path}: has only category ids, and tools number the classes of VOC data differently. {_BY_NAME}"
+        )
+    if split.format == "yolo":
+        if ids[0] > 0 and ids[-1] < count:
+            raise UserError(f"{path}: its category ids, {ids[0]} to {ids[-1]}, may count from 0 or from 1. {_BY_NAME}")
+        names = dict(enumerate(split.classes, int(ids[0] > 0)))
+    elif ids[0] != 0 or ids[-1] >= max(names):
+        names = _UNSCORED_IDS.get(split.format, {}) | names
+    if unknown := [n for n in ids if n not in names]:
+        listed = ", ".join(f"{n} {name}" for n, name in sorted(names.items())[:20])
+        raise UserError(f"{path}: the category_id {unknown[0]} is not among the data's ({listed}). {_BY_NAME}")
+    return {n: names[n] for n in ids}
+
+
+def _pair_files(source: Path, names: Iterable[str], split: Split) -> dict[int, str]:
+    """The text file of each image that has one."""
+    index, files, strays = _Index(split), {}, []
+    for name in sorted(names):
+        file = PurePosixPath(name.replace("\\", "/"))
+        if file.suffix.lower() != ".txt" or file.name.startswith("._"):
+            continue
+        if (image := index.by_stem(file.stem)) == _ABSENT:
+            strays.append(file.name)
+        elif image in files:
+            raise UserError(f"{source}: {files[image]} and {name} are for the same image. Give one set of results.")
+        else:
+            files[image] = name
+    if not files and not strays:
+        raise UserError(f"{source}: holds no results. Give a COCO results file, or VisDrone's text files.")
+    _report_strays(source, split, strays, len(files) + len(strays))
+    warn_about([path for n, path in enumerate(split.paths) if n not in files], "no result file, so nothing detected")
+    return files
+
+
+def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detections]:
+    paths = list(files.values())
+    table = text.read_rows(paths, 8, ",", _parse_line)
+    rows, refuse = table["rows"][:, :6], partial(text.refuse_rows, paths, table["counts"])
+    refuse(~(np.abs(rows) < MAX_COORDINATE).all(axis=1), "holds a number that is not a pixel position. Correct it")
+    refuse((rows[:, 2:4] < 0).any(axis=1), "has a width or height below 0. Correct it")
+    refuse(
+        ~np.isin(rows[:, 5], range(len(_VISDRONE_NAMES))), "has a category outside 0 to 11. Correct the sixth number"
+    )
+    categories = rows[:, 5].astype(np.int64)
+    if categories.max(initial=0) < len(visdrone.CLASSES):
+        refuse(categories == 0, f"has category 0, and no row of {source.name} has 10. Count the classes from 1, not 0")
+    found = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, _VISDRONE_NAMES)
+    return _by_image(found, np.repeat(list(files), table["counts"]), len(split))
+
+
+def _parse_line(line: str) -> list[float]:
+    fields = line.split(",")
+    if len(fields) not in (6, 8):
+        raise ValueError("should be left,top,width,height,score,category,-1,-1. Correct or remove it")
+    return [*text.numbers(fields[:6]), -1, -1]
+
+
+def _by_image(found: Detections, images: np.ndarray, count: int) -> list[Detections]:
+    kept = np.flatnonzero(images != _ABSENT)
+    found = found[kept[group_order(images[kept])]]
+    return [found[start:stop] for start, stop in pairwise(offsets_of(np.bincount(images[kept], minlength=count)))]

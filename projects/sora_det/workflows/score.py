@@ -1,0 +1,68 @@
+"""Scoring a result file, from this detector or any other."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from sora_det.common.errors import UserError
+from sora_det.datasets.dataset import open_dataset
+from sora_det.evaluation.protocols import score
+from sora_det.evaluation.record import FILE_NAME, read_record, write_record
+from sora_det.evaluation.results import PREDICTIONS, read_results
+from sora_det.evaluation.scores import Scores
+
+logger = logging.getLogger("sora_det")
+
+_REPORT = "report.html"
+
+
+def score_results(
+    data: str | Path,
+    results: str | Path,
+    *,
+    split: str | None = None,
+    protocol: str | None = None,
+    max_detections: int | None = None,
+    out: str | Path | None = None,
+    name: str | None = None,
+    command: str | None = None,
+) -> Scores:
+    """Score `results` against a split of `data`.
+
+    With `out`, that folder gets the run's record, under `name` and with `command`, and its report.
+    """
+    if out is not None:
+        _spare_other_runs(Path(out))
+    chosen = open_dataset(data).split(split)
+    detections = read_results(results, chosen)
+    scores = score(chosen, detections, protocol, max_detections)
+    if out is not None:
+        from sora_det.visualization.report import write_report  # here, since its imports outlast a small scoring
+
+        name = name or _name(Path(results).resolve())
+        record = write_record(out, name, chosen, detections, scores, {"command": command, "results": str(results)})
+        facts = {"Data": str(data), "Results": str(results)}
+        report = write_report(
+            Path(out, _REPORT), title=name, split=chosen, detections=detections, scores=scores, facts=facts
+        )
+        logger.info("Wrote %s and %s.", record, report)
+    return scores
+
+
+def _name(results: Path) -> str:
+    if results.name == PREDICTIONS:
+        return results.parent.name
+    return results.name if results.is_dir() else results.stem
+
+
+def _spare_other_runs(out: Path) -> None:
+    """Only an earlier scoring's files may be replaced; those of training hold what cannot be made again."""
+    with suppress(UserError):
+        if "results" in read_record(out)["extra"]:
+            return
+    for path in (out / FILE_NAME, out / _REPORT):
+        if os.path.exists(path):
+            raise UserError(f"{path}: was not written by `sora-det score`, and would be lost. Choose another --out.")
