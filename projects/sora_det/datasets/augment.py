@@ -1,0 +1,129 @@
+"""The papers' augmentation: mosaic, scale, shift, flip, MixUp and colour jitter.
+
+The usual mosaic pastes four images on a canvas of twice the input size and then warps it. Here the canvas is
+only a frame of reference: each image is warped once, straight into its part of the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from sora_det.common.boxes import area
+from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE
+from sora_det.common.spec import MAX_SIZE
+
+MIN_SIDE = 2.0
+MIN_VISIBLE = 0.1
+MAX_ASPECT = 100
+
+
+class Sample(NamedTuple):
+    """uint8 `(H, W, 3)` RGB; float32 `(N, 4)` boxes, int64 labels and `(M, 4)` ignored regions, in its pixels."""
+
+    image: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+    ignored: np.ndarray
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The defaults are SORA-DET's recipe.
+
+    Attributes:
+        size: the side of the square output, and the images' long side before scaling.
+        mosaic: the chance of four images instead of one.
+        close_mosaic: the number of final epochs without mosaic and MixUp; at most a quarter of the run.
+        mixup: the chance that a mosaic is blended with a second one.
+        scale: the range of the random zoom.
+        translate: the largest shift, as a fraction of `size`.
+        flip: the chance of a horizontal flip.
+        hsv: the largest change of hue (in turns), and of saturation and value (as fractions).
+    """
+
+    size: int = 640
+    mosaic: float = 1.0
+    close_mosaic: int = 10
+    mixup: float = 0.0
+    scale: Sequence[float] = (0.5, 1.5)
+    translate: float = 0.1
+    flip: float = 0.5
+    hsv: Sequence[float] = (0.015, 0.7, 0.4)
+
+    def __post_init__(self) -> None:
+        if self.size % PAD_MULTIPLE or not 2 * PAD_MULTIPLE <= self.size <= MAX_SIZE:
+            raise ValueError(f"size is {self.size}; use a multiple of {PAD_MULTIPLE} from 64 to {MAX_SIZE}")
+        if not 0 < self.scale[0] <= self.scale[1]:
+            raise ValueError(f"scale is {self.scale}; give the least and the greatest zoom, above 0")
+
+
+def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Generator) -> Sample:
+    """One image in the middle of the canvas, or four around a random point; zoomed, shifted and perhaps flipped."""
+    size = settings.size
+    meeting = rng.uniform(size / 2, 3 * size / 2, 2)
+    zoom = rng.uniform(*settings.scale) * np.array([-1 if rng.random() < settings.flip else 1, 1])
+    shift = size * (0.5 + rng.uniform(-settings.translate, settings.translate, 2)) - size * zoom
+
+    image = np.full((size, size, 3), PAD_VALUE, np.uint8)
+    placed = []
+    for quadrant, part in enumerate(parts):
+        pixels = np.array(part.image.shape[1::-1])
+        fit = size / pixels.max()
+        extent = pixels * fit
+        corner = size - extent / 2 if len(parts) == 1 else meeting - extent * [1 - quadrant % 2, 1 - quadrant // 2]
+        on_canvas = np.clip([corner, corner + extent], 0, 2 * size)
+        window = np.clip(np.sort(on_canvas * zoom + shift, axis=0), 0, size).round().astype(int)
+        if (window[1] > window[0]).all():
+            placed.append(_place(image, part, fit * zoom, corner * zoom + shift, window))
+    nothing = np.zeros((0, 4), np.float32), np.zeros(0, np.int64), np.zeros((0, 4), np.float32)
+    return Sample(image, *map(np.concatenate, zip(nothing, *placed, strict=True)))
+
+
+def _place(
+    output: np.ndarray, part: Sample, gain: np.ndarray, offset: np.ndarray, window: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draw `part` at `point * gain + offset`, inside `window`; return the boxes, labels and regions that show."""
+    (left, top), (right, bottom) = window.tolist()
+    # OpenCV counts from pixel centres, and boxes from pixel edges.
+    x, y = offset - window[0] + (gain - 1) / 2
+    cv2.warpAffine(
+        part.image,
+        np.array([[gain[0], 0, x], [0, gain[1], y]]),
+        (right - left, bottom - top),
+        dst=output[top:bottom, left:right],
+        borderMode=cv2.BORDER_REPLICATE,
+    )
+
+    def move(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        whole = np.sort(boxes.reshape(-1, 2, 2) * gain + offset, axis=1)
+        return whole.reshape(-1, 4), np.clip(whole, window[0], window[1]).reshape(-1, 4).astype(np.float32)
+
+    whole, boxes = move(part.boxes)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    short, long = sides.min(1), sides.max(1)
+    keep = (short > MIN_SIDE - 1e-3) & (long < MAX_ASPECT * short) & (area(boxes) >= MIN_VISIBLE * area(whole))
+    ignored = move(part.ignored)[1]
+    return boxes[keep], part.labels[keep], ignored[area(ignored) > 0]
+
+
+def mix(a: Sample, b: Sample, rng: np.random.Generator) -> Sample:
+    """MixUp: a nearly even blend that has the objects of both."""
+    share = rng.beta(32, 32)
+    image = cv2.addWeighted(a.image, share, b.image, 1 - share, 0)
+    return Sample(image, *map(np.concatenate, zip(a[1:], b[1:], strict=True)))
+
+
+def jitter_colours(image: np.ndarray, limits: Sequence[float], rng: np.random.Generator) -> None:
+    """Change hue, saturation and value in place, through one lookup table."""
+    if not any(limits):
+        return
+    hue, saturation, value = rng.uniform(-1, 1, 3) * limits
+    levels = np.arange(256)
+    table = np.stack([(levels + round(180 * hue)) % 180, levels * (1 + saturation), levels * (1 + value)], 1)
+    hsv = cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table.clip(0, 255).round().astype(np.uint8)[None])
+    cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=image)
