@@ -10,13 +10,18 @@ from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.protocols import score
 
 
+def confusion_matrix(*arguments):
+    counts, labels = find_mistakes(*arguments).confusion(), (0, 1, 2, NO_CLASS)
+    return np.array([[counts[true, taken] for taken in labels] for true in labels])
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("seed", range(10))
 def test_every_box_is_counted_once(protocol, seed):
     truth, found = random_case(seed)
     split, detections = make_split(truth), make_detections(found)
     scores = replace(score(split, detections, protocol), confidence=0.3)
-    matrix = find_mistakes(split, detections, scores).confusion(3)
+    matrix = confusion_matrix(split, detections, scores)
     assert matrix.sum(axis=1)[:3].tolist() == np.bincount(split.labels, minlength=3).tolist()
     confident = [row[4] for rows in found for row in rows if row[5] >= 0.3]
     assert matrix.sum(axis=0)[:3].tolist() == np.bincount(confident, minlength=3).tolist()
@@ -27,7 +32,7 @@ def test_the_diagonal_is_the_recall_of_the_scores(seed):
     truth, found = random_case(seed, [Kind.DIFFICULT])
     split, detections = make_split(truth), make_detections(found)
     scores = replace(score(split, detections, "coco"), confidence=0)
-    matrix = find_mistakes(split, detections, scores).confusion(3)
+    matrix = confusion_matrix(split, detections, scores)
     for name, curve in scores.curves.items():
         label = CLASSES.index(name)
         reached = max(np.count_nonzero(curve) - 1, 0) / 100

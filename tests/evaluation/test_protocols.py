@@ -199,3 +199,21 @@ def test_piles_of_boxes_are_refused():
     truth = [grid(1) * 5000]
     with pytest.raises(UserError, match="on top of each other"):
         score(make_split(truth), exactly(truth))
+
+
+def test_a_long_chain_of_overlapping_boxes():
+    """Each detection prefers the object that the one before it takes, so none can be settled ahead of its turn."""
+    truth = [[(2 * n, 0, 12, 12, 0, Kind.OBJECT) for n in range(120)] + [(99, 0, 20, 12, 0, Kind.FLAGGED)]]
+    found = [[(1.5 * n, 0, 12, 12, 0, 1 - n / 200) for n in range(160)]]
+    scores = score(make_split(truth), make_detections(found), "visdrone")
+    assert scores.summary == pytest.approx(references.visdrone(truth, found, (200, 240)), abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_hundreds_of_ignored_regions(seed):
+    rng, shape = np.random.default_rng(seed), (1500, 200)
+    boxes = np.hstack([rng.integers(0, shape[::-1], (800, 2)), rng.integers(1, 40, (800, 2))]).tolist()
+    truth = [[(*box, 0, Kind.OBJECT) if n < 200 else (*box, NO_CLASS, Kind.REGION) for n, box in enumerate(boxes)]]
+    found = [[(*box, 0, rng.random()) for box in boxes[:50]]]
+    scores = score(make_split(truth, shape=shape), make_detections(found), "visdrone")
+    assert scores.summary == pytest.approx(references.visdrone(truth, found, shape), abs=1e-9)

@@ -33,7 +33,7 @@ def read_json(tmp_path):
 
 
 def test_records_and_text():
-    [found] = make_detections([[(1, 2, 3.5, 4, 0, 0.25), (5, 6, 7, 8, 2, 0.5)]])
+    [found] = make_detections([[(1, 2, 3.5, 4, 0, 0.25), (5, 6, 7, 8, 2, 0.5), (np.nan, 1, 1, 1, 0, 0.9)]])
     assert coco_records(found, "a", "a.jpg")[0] == {
         "image_id": "a",
         "file_name": "a.jpg",
@@ -43,7 +43,7 @@ def test_records_and_text():
         "score": 0.25,
     }
     assert [each["category_id"] for each in coco_records(found, 1, "a.jpg", (7, 8, 0))] == [7, 0]
-    assert visdrone_text(found) == "5.0,6.0,7.0,8.0,0.500000,3,-1,-1\n1.0,2.0,3.5,4.0,0.250000,1,-1,-1\n"
+    assert visdrone_text(found) == "5.0,6.0,7.0,8.0,0.5,3,-1,-1\n1.0,2.0,3.5,4.0,0.25,1,-1,-1\n"
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -17,7 +17,7 @@ from sora_det.evaluation.columns import Found, Truth, run_starts
 
 LEAST_OVERLAP = 0.5
 MAX_PAIRS_PER_BOX = 200
-_FREE_PAIRS = 2_000_000
+_FREE_PAIRS = 200_000
 _CHUNK = 1 << 17
 _SLACK = 1e-3  # pixels; keeps a centre that rounding moved just across an edge
 
@@ -100,7 +100,8 @@ def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
 
     `pairs` are sorted by detection and then by preference, and so is the result. Rows of the truth marked in
     `reusable` stay free. The outcome is that of the plain loop, but each round settles every detection whose first
-    choice no earlier, unsettled detection could still take; real results need a handful of rounds.
+    choice no earlier, unsettled detection could still take. Real results need a handful of rounds; a
+    long chain of overlapping boxes would need one for each link, so the plain loop finishes when rounds gain little.
     """
     if not len(pairs):
         return pairs
@@ -115,5 +116,12 @@ def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
         won[live[wins]] = settled[found[wins]] = True
         taken[truth[wins]] = ~reusable[truth[wins]]
         rest = np.flatnonzero(~(settled[found] | taken[truth]))
+        stalled = len(rest) > 0.9 * len(live)
         live, found, truth = live[rest], found[rest], truth[rest]
+        if stalled:
+            break
+    for pair, detection, row in zip(live.tolist(), found.tolist(), truth.tolist(), strict=True):
+        if not (settled[detection] or taken[row]):
+            won[pair] = settled[detection] = True
+            taken[row] = not reusable[row]
     return pairs[won]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -33,14 +34,15 @@ class Mistakes:
     false_alarms: Found
     missed: Rows
 
-    def confusion(self, classes: int) -> np.ndarray:
-        """int64 `(C + 1, C + 1)` counts, by true class and then detected class. The last of each stands for none."""
-        matrix = np.zeros((classes + 1, classes + 1), np.int64)
-        np.add.at(matrix, (self.correct.labels, self.correct.labels), 1)
-        np.add.at(matrix, (self.true_labels, self.confused.labels), 1)
-        np.add.at(matrix, (NO_CLASS, self.false_alarms.labels), 1)
-        np.add.at(matrix, (self.missed.labels, NO_CLASS), 1)
-        return matrix
+    def confusion(self) -> Counter[tuple[int, int]]:
+        """Counts by true label and detected label. `NO_CLASS` stands for no object, or no detection."""
+        sets = (
+            (self.correct.labels, self.correct.labels),
+            (self.true_labels, self.confused.labels),
+            (np.full(len(self.false_alarms), NO_CLASS), self.false_alarms.labels),
+            (self.missed.labels, np.full(len(self.missed), NO_CLASS)),
+        )
+        return Counter(zip(*np.concatenate(sets, axis=1).tolist(), strict=True))
 
     def per_image(self, images: int) -> np.ndarray:
         """How many mistakes each image has."""

@@ -6,9 +6,13 @@ edges make gives the same pixel counts, at a cost that does not depend on the im
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
 from sora_det.evaluation.columns import Rows, run_starts
+
+_MOST_ROWS = 256  # of one grid
 
 
 def outside_regions(rows: Rows, regions: Rows, shapes: np.ndarray) -> np.ndarray:
@@ -39,6 +43,14 @@ def _whole_pixels(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 def _covered(spans: np.ndarray, marked: np.ndarray) -> np.ndarray:
     """The area of each box inside the union of the marked ones. Both are `(2, 2, N)`: near or far corner, x or y."""
     xs, ys = np.unique(marked[:, 0]), np.unique(marked[:, 1])
+    if len(ys) > _MOST_ROWS:  # in strips, so that memory does not grow with the square of the regions
+        total = np.zeros(spans.shape[-1])
+        for top, bottom in pairwise([*ys[: -1 : _MOST_ROWS - 1], ys[-1]]):
+            near, crossing = (np.flatnonzero((each[0, 1] < bottom) & (each[1, 1] > top)) for each in (spans, marked))
+            if len(crossing):
+                strip = marked[..., crossing].clip([[0], [top]], [[np.inf], [bottom]])
+                total[near] += _covered(spans[..., near], strip)
+        return total
     cells = np.zeros((len(ys), len(xs)))
     for left, right, top, bottom in zip(*xs.searchsorted(marked[:, 0]), *ys.searchsorted(marked[:, 1]), strict=True):
         cells[top:bottom, left:right] = 1

@@ -201,7 +201,8 @@ def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | 
 
 def _pair_files(source: Path, names: Iterable[str], split: Split) -> dict[int, str]:
     """The text file of each image that has one."""
-    index, files, strays = _Index(split), {}, []
+    files: dict[int, str] = {}
+    index, strays = _Index(split), []
     for name in sorted(names):
         file = PurePosixPath(name.replace("\\", "/"))
         if file.suffix.lower() != ".txt" or file.name.startswith("._"):
@@ -223,8 +224,8 @@ def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detect
     paths = list(files.values())
     table = text.read_rows(paths, 8, ",", _parse_line)
     rows, refuse = table["rows"][:, :6], partial(text.refuse_rows, paths, table["counts"])
-    refuse(~(np.abs(rows) < MAX_COORDINATE).all(axis=1), "holds a number that is not a pixel position. Correct it")
-    refuse((rows[:, 2:4] < 0).any(axis=1), "has a width or height below 0. Correct it")
+    refuse(~(np.abs(rows).max(axis=1) < MAX_COORDINATE), "holds a number that is no position or score. Correct it")
+    refuse(np.minimum(rows[:, 2], rows[:, 3]) < 0, "has a width or height below 0. Correct it")
     refuse(
         ~np.isin(rows[:, 5], range(len(_VISDRONE_NAMES))), "has a category outside 0 to 11. Correct the sixth number"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,9 @@ def visdrone_text(detections: Detections, category_ids: Sequence[int] | None = N
     """One image's rows of a VisDrone submission, best first, because the toolkit's cap goes by file order."""
     ids = range(1, len(detections.classes) + 1) if category_ids is None else category_ids
     rows = _rows(detections[np.argsort(-detections.scores, kind="stable")])
-    return "".join(f"{x},{y},{w},{h},{score:f},{ids[label]},-1,-1\n" for (x, y, w, h), score, label in rows)
+    # The JSON encoder prints numbers several times faster than Python does.
+    lines = msgspec.json.Encoder().encode_lines((*box, score, ids[label], -1, -1) for box, score, label in rows)
+    return lines.translate(None, b"[]").decode()
 
 
 def write_results(split: Split, detections: Sequence[Detections], out_dir: str | Path) -> list[Path]:
@@ -79,16 +81,16 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
         replace(each, labels=lookups[each.classes][each.labels], classes=split.classes) for each in detections
     )
     known = [each[each.labels != NO_CLASS] for each in relabelled]
-    records = [
-        record
-        for each, image_id, path in zip(known, split.image_ids, split.paths, strict=True)
-        for record in coco_records(each, image_id, Path(path).name, split.category_ids)
-    ]
+
+    def records() -> Iterator[list[dict[str, Any]]]:
+        for each, image_id, path in zip(known, split.image_ids, split.paths, strict=True):
+            yield coco_records(each, image_id, Path(path).name, split.category_ids)
+
     files = [Path(out_dir, PREDICTIONS)]
-    write_file(files[0], msgspec.json.encode(records))
+    _write_list(files[0], records())
     if split.format == "seadronessee":
         files.append(Path(out_dir, "submission.json"))
-        write_file(files[1], msgspec.json.encode([{key: each[key] for key in _SUBMISSION_KEYS} for each in records]))
+        _write_list(files[1], ([{key: each[key] for key in _SUBMISSION_KEYS} for each in part] for part in records()))
     elif split.format == "visdrone":
         files.append(Path(out_dir, "submission.zip"))
         with atomic_path(files[1]) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
@@ -97,7 +99,13 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
     return files
 
 
+def _write_list(path: Path, parts: Iterable[list[dict[str, Any]]]) -> None:
+    """One JSON list from many, encoded one by one so that their dicts are never all in memory."""
+    write_file(path, b"[%b]" % b",".join(msgspec.json.encode(part)[1:-1] for part in parts if part))
+
+
 def _rows(detections: Detections) -> zip[tuple[list[float], float, int]]:
+    detections = detections[np.isfinite(detections.boxes.sum(axis=1) + detections.scores)]  # as in scoring
     boxes_xywh = to_xywh(detections.boxes.astype(np.float64)).round(_BOX_DECIMALS)
     scores = detections.scores.astype(np.float64).round(_SCORE_DECIMALS)
     return zip(boxes_xywh.tolist(), scores.tolist(), detections.labels.tolist(), strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from sora_det.common.detections import Detections
 from sora_det.common.files import write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
 from sora_det.evaluation.columns import gather_found
-from sora_det.evaluation.mistakes import find_mistakes
+from sora_det.evaluation.mistakes import Mistakes, find_mistakes
 from sora_det.evaluation.scores import SIZE_LABELS, Scores, cells
 from sora_det.visualization import charts, gallery
 
@@ -80,7 +81,7 @@ def _judged(split: Split, detections: Sequence[Detections], scores: Scores) -> d
     mistakes = find_mistakes(split, detections, scores)
     return {
         "confidence": scores.confidence,
-        "confusion": _confusion(mistakes.confusion(len(split.classes)), split.classes),
+        "confusion": _confusion(mistakes, split.classes),
         "pictures": gallery.worst_pictures(split, mistakes),
     }
 
@@ -96,28 +97,27 @@ def _unjudged(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
     }
 
 
-def _confusion(matrix: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+def _confusion(mistakes: Mistakes, classes: Sequence[str]) -> dict[str, Any]:
     """The matrix, cut to the classes that are mixed up most if there are too many to read, and the worst mix-ups."""
-    swaps = matrix[:-1, :-1] * (1 - np.eye(len(classes), dtype=np.int64))
-    present = np.flatnonzero((matrix.sum(axis=0) + matrix.sum(axis=1))[:-1])
-    order = np.lexsort((-matrix.sum(axis=1)[present], -(swaps.sum(axis=0) + swaps.sum(axis=1))[present]))
-    shown = np.sort(present[order[:_MATRIX_CLASSES]])
-    kept = np.append(shown, len(classes))
-    worst = np.unravel_index(np.argsort(-swaps, axis=None, kind="stable")[:_LISTED_CONFUSIONS], swaps.shape)
+    counts = mistakes.confusion()
+    totals: Counter[int] = Counter()
+    for (true, _), count in counts.items():
+        totals[true] += count
+    mixed = Counter([*mistakes.true_labels.tolist(), *mistakes.confused.labels.tolist()])
+    present = sorted({label for pair in counts for label in pair} - {NO_CLASS})
+    shown = sorted(sorted(present, key=lambda label: (-mixed[label], -totals[label]))[:_MATRIX_CLASSES])
+    kept = [*shown, NO_CLASS]
+    swaps = [(*pair, count) for pair, count in counts.most_common() if len({*pair, NO_CLASS}) == 3]
     return {
         "names": [classes[label] for label in shown],
-        "counts": matrix[np.ix_(kept, kept)].tolist(),
-        "totals": matrix.sum(axis=1)[kept].tolist(),
+        "counts": [[counts[true, taken] for taken in kept] for true in kept],
+        "totals": [totals[true] for true in kept],
         "left_out": len(present) - len(shown),
         "sums": {
-            "correct": int(matrix.trace()),
-            "missed": int(matrix[:, -1].sum()),
-            "confused": int(swaps.sum()),
-            "false": int(matrix[-1].sum()),
+            "correct": len(mistakes.correct),
+            "missed": len(mistakes.missed),
+            "confused": len(mistakes.confused),
+            "false": len(mistakes.false_alarms),
         },
-        "worst": [
-            (classes[true], classes[taken], int(swaps[true, taken]), swaps[true, taken] / matrix[true].sum())
-            for true, taken in zip(*worst, strict=True)
-            if swaps[true, taken]
-        ],
+        "worst": [(classes[a], classes[b], count, count / totals[a]) for a, b, count in swaps[:_LISTED_CONFUSIONS]],
     }
