@@ -52,19 +52,21 @@ def read_header(file: BinaryIO) -> Header:
 
 def _jpeg(file: BinaryIO) -> Header:
     file.seek(2)
-    shape, exif = [], b""
+    height, width, exif = 0, 0, b""
     while True:
         while file.read(1)[0] != 0xFF:  # some cameras leave stray bytes between segments
             pass
         while (marker := file.read(1)[0]) == 0xFF:
             pass
         if marker == _JPEG_SCAN:
-            return Header("JPEG", *shape[0], _exif_orientation(exif))  # type: ignore[call-arg]
+            if not (height and width):
+                raise ValueError("is a JPEG without a size")
+            return Header("JPEG", height, width, _exif_orientation(exif))
         if marker == 0:
             continue
         length = max(struct.unpack(">H", file.read(2))[0] - 2, 0)
         if marker in _JPEG_FRAMES:
-            shape.append(struct.unpack_from(">xHH", file.read(length)))
+            height, width = struct.unpack_from(">xHH", file.read(length))
         elif marker == _JPEG_APP1 and not exif:
             segment = file.read(length)
             exif = segment if segment.startswith(_EXIF_PREFIX) else b""

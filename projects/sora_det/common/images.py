@@ -19,6 +19,7 @@ MAX_PIXELS = 16384 * 16384
 
 _PERCENTILES = (0.5, 99.5)
 _MAX_SAMPLES = 1 << 20
+_JPEG_END = b"\xff\xd9"
 # What libjpeg says when it fills in for missing data. Its other warnings leave the picture whole.
 _JPEG_LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
@@ -29,8 +30,7 @@ def read_image(path: str | Path) -> np.ndarray:
     Alpha is dropped. Data of more than 8 bits is scaled by its own `value_range`.
     """
     with _naming(path):
-        header, pixels = _decode(path)
-    return _upright(pixels, header.orientation)
+        return _decode(path)[1]
 
 
 def image_shape(path: str | Path) -> tuple[int, int]:
@@ -110,13 +110,15 @@ def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.nd
                 "once. Cut it into tiles or, to detect in it, save it as a TIFF, which is read by window."
             )
         if header.format == "TIFF":
-            return header, _decode_tiff(path)
+            return header, _decode_tiff(path, header)
+        header_end = file.tell()
         file.seek(0)
         data = file.read()
-    return header, _decode_jpeg(data, thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
+    pixels = _decode_jpeg(data, header_end, thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
+    return header, _upright(pixels, header.orientation)
 
 
-def _decode_jpeg(data: bytes, thumbnail: bool) -> np.ndarray:
+def _decode_jpeg(data: bytes, scan_start: int, thumbnail: bool) -> np.ndarray:
     """OpenCV and Pillow paint lost data grey and report success; simplejpeg passes libjpeg's warning on."""
     import simplejpeg
 
@@ -127,13 +129,21 @@ def _decode_jpeg(data: bytes, thumbnail: bool) -> np.ndarray:
     except ValueError as error:
         if any(loss in str(error).lower() for loss in _JPEG_LOSSES):
             raise ValueError(f"is cut short or damaged ({error})") from error
-    # A harmless warning, or an unusual chroma layout. Pillow takes both, and still refuses a file that ends early.
+    # A harmless warning, or an unusual chroma layout, both of which Pillow takes. Since libjpeg tells only its first
+    # warning, the data may still end early; if so, filler before the end marker changes the picture.
     from PIL.JpegImagePlugin import JpegImageFile
 
+    end = data.find(_JPEG_END, scan_start)
     try:
-        return np.array(JpegImageFile(io.BytesIO(data)).convert("RGB"))
+        pixels, filled = (
+            np.array(JpegImageFile(io.BytesIO(data[:end] + filler + _JPEG_END)).convert("RGB"))
+            for filler in (b"", b"\xaa" * 256)
+        )
     except (OSError, SyntaxError) as error:
         raise ValueError(f"is cut short or damaged ({error})") from error
+    if end < 0 or not np.array_equal(pixels, filled):
+        raise ValueError("is cut short or damaged")
+    return pixels
 
 
 def _decode_with_opencv(data: bytes) -> np.ndarray:
@@ -150,28 +160,34 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
     return to_rgb8(pixels, value_range(pixels, alpha))
 
 
-def _decode_tiff(path: str | Path) -> np.ndarray:
+def _decode_tiff(path: str | Path, header: Header) -> np.ndarray:
     import rasterio
     from rasterio.enums import ColorInterp
     from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
     warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
     try:
-        with rasterio.open(Path(path).absolute(), driver="GTiff") as raster:
+        # Unless asked for raw bands, GDAL converts CMYK itself and, in doing so, applies half of the orientation.
+        with rasterio.open(f"GTIFF_RAW:{Path(path).absolute()}", driver="GTiff") as raster:
+            if raster.shape != (header.height, header.width):
+                raise ValueError("is damaged")
             meanings = raster.colorinterp
-            if meanings[0] == ColorInterp.palette:
-                colours = raster.colormap(1)
-                return np.array([colours[value][:3] for value in range(len(colours))], np.uint8)[raster.read(1)]
             rgb = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
             if set(rgb) <= set(meanings):
                 bands = [meanings.index(colour) + 1 for colour in rgb]
             else:
                 bands = [1, 2, 3] if raster.count >= 3 else [1]
             pixels = np.moveaxis(raster.read(bands), 0, -1)
+            if meanings[0] == ColorInterp.palette:
+                colours = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
+                pixels = colours.take(pixels[..., 0], axis=0, mode="clip")
+            elif meanings[0] == ColorInterp.cyan and raster.count >= 4:
+                most = np.iinfo(pixels.dtype).max
+                pixels = np.rint((1 - pixels / most) * (1 - raster.read(4)[..., None] / most) * 255).astype(np.uint8)
             valid = None if pixels.dtype == np.uint8 else raster.read_masks(bands).any(axis=0)
     except RasterioError as error:
         raise ValueError("is cut short or damaged") from error
-    return to_rgb8(pixels, value_range(pixels, valid))
+    return _upright(to_rgb8(pixels, value_range(pixels, valid)), header.orientation)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

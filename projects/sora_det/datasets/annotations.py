@@ -94,8 +94,8 @@ class Split:
         return dropped, is_object & ~dropped & (np.abs(boxes - self.boxes) > 0.1).any(axis=1)
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Split:
-        """The images at `indices`, in that order."""
-        picked = np.arange(len(self))[np.asarray(indices, np.int64)]
+        """The images at `indices`, in that order; or those that a mask marks."""
+        picked = np.arange(len(self))[np.asarray(indices) if len(indices) else slice(0)]
         counts = np.diff(self.offsets)[picked]
         owners, places = expand_ranges(counts)
         rows = self.offsets[picked][owners] + places
@@ -160,8 +160,9 @@ def concatenate(name: str, parts: Sequence[Split]) -> Split:
         paths=[path for part in parts for path in part.paths],
         offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
         labelled=all(part.labelled for part in parts),
-        **{
-            column: np.concatenate([getattr(part, column) for part in parts])
-            for column in ("shapes", "boxes", "labels", "kinds", "areas")
-        },
+        shapes=np.concatenate([part.shapes for part in parts]),
+        boxes=np.concatenate([part.boxes for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        kinds=np.concatenate([part.kinds for part in parts]),
+        areas=np.concatenate([part.areas for part in parts]),
     )

@@ -23,9 +23,9 @@ from sora_det.common.files import atomic_path
 
 Columns = dict[str, np.ndarray]
 
-SETTLE_SECONDS = 2.0
-"""The coarsest clock that file systems keep. A younger file could change again unnoticed, so it is not cached."""
-
+# File systems keep time in ticks: of up to 10 ms, or of up to 2 s where they keep no fractions. A file that is
+# younger than a tick could change again unnoticed, so it is not cached yet.
+_FINE_TICK_NS, _COARSE_TICK_NS = 30_000_000, 2_000_000_000
 _LAYOUT_VERSION = 1
 
 
@@ -81,7 +81,9 @@ def _stamps(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """
     now = time.time_ns()
     stamps = np.array([_stamp(path) for path in paths], np.int64)
-    return stamps, (stamps[:, 0] >= 0) & (np.abs(now - stamps[:, 1:3]) >= SETTLE_SECONDS * 1e9).all(axis=1)
+    times = stamps[:, 1:3]
+    ticks = np.where(times % 1_000_000_000, _FINE_TICK_NS, _COARSE_TICK_NS)
+    return stamps, (stamps[:, 0] >= 0) & (np.abs(now - times) >= ticks).all(axis=1)
 
 
 def _stamp(path: str) -> tuple[int, int, int, int]:

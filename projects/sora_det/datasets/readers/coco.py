@@ -17,8 +17,8 @@ from sora_det.common.boxes import from_xywh
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split, fold
 from sora_det.datasets.index_cache import Columns, cached_columns
-from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Tree, split_word, stem
-from sora_det.datasets.readers.layout import MAX_COORDINATE, Layout, build_split, distinct_classes
+from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Tree, is_inner_folder, split_word, stem
+from sora_det.datasets.readers.layout import MAX_COORDINATE, Layout, build_split, distinct_classes, rows_beyond
 from sora_det.datasets.readers.text import read_bytes, read_start
 
 TITLE = "COCO JSON"
@@ -26,7 +26,7 @@ SEADRONESSEE_CLASSES = ("swimmer", "boat", "jetski", "life_saving_appliances", "
 MAX_JSON_BYTES = 8 << 30
 
 _REGION_NAME = re.compile(r"ignored([-_ ]regions?)?")
-_SURE_NAME = re.compile(r"instances|_annotations|.*\.coco$|(train|val|valid|test)\d*$", re.IGNORECASE)
+_SURE_NAME = re.compile(r"instances|_annotations|.*\.coco$", re.IGNORECASE)
 _OTHER_TASKS = re.compile(r"captions|person_keypoints|stuff|panoptic", re.IGNORECASE)
 
 
@@ -75,12 +75,7 @@ def locate(tree: Tree) -> list[str]:
 
 
 def read(tree: Tree, found: list[str]) -> Layout:
-    words = [tree.split_name(path, alone=len(found) == 1) for path in found]
-    repeats = Counter(words)
-    names = [
-        word if repeats[word] == 1 else os.path.relpath(path, tree.root)[: -len(".json")].replace(os.sep, "/")
-        for word, path in zip(words, found, strict=True)
-    ]
+    names = _split_names(tree, found)
     splits = [_read_split(tree, name, path) for name, path in zip(names, found, strict=True)]
     spellings: dict[str, str] = {}
     for split in sorted(splits, key=lambda split: not split.name.startswith("train")):
@@ -93,15 +88,30 @@ def read(tree: Tree, found: list[str]) -> Layout:
     return Layout(format, classes, {s.name: partial(s.with_classes, classes, allow_extra=True) for s in splits})
 
 
+def _split_names(tree: Tree, paths: list[str]) -> list[str]:
+    """Where several files speak of one split, a plainly named one gets its name; the others go by their paths."""
+    words = [tree.split_name(path, alone=len(paths) == 1) for path in paths]
+    plain = [is_inner_folder(stem(path).lower().removeprefix("instances")) for path in paths]
+    claims = Counter(zip(words, plain, strict=True))
+    return [
+        word
+        if claims[word, is_plain] == 1 and (is_plain or not claims[word, True])
+        else "/".join(tree.below_root(path))[: -len(".json")]
+        for path, word, is_plain in zip(paths, words, plain, strict=True)
+    ]
+
+
 def _is_coco(path: str) -> bool:
     """Judged without parsing, so that a damaged file is reported and not passed over."""
     start = read_start(path).lstrip()
-    if not start.startswith("[") and _SURE_NAME.match(stem(path)):
+    if start.startswith("["):
+        return False
+    if _SURE_NAME.match(stem(path)):
         return True
     if not start.startswith("{"):
-        return False
+        return is_inner_folder(stem(path))
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(b'"images"') >= 0 and data.find(b'"file_name"') >= 0
+        return data.find(b'"file_name"') >= 0 and data.find(b'"images"') >= 0
 
 
 def _read_split(tree: Tree, name: str, path: str) -> Split:
@@ -153,9 +163,9 @@ def _read_file(path: str) -> Columns:
     labels = np.array([labels_by_id.get(row.category_id, -2) for row in rows], np.int64)
     refuse(labels == -2, "has the category_id {0.category_id}, which is not among the categories. Add or correct it")
     boxes = np.array([row.bbox for row in rows], np.float64).reshape(-1, 4)
-    refuse(~(np.abs(boxes) < MAX_COORDINATE).all(axis=1), "has the bbox {0.bbox}, which is not in pixels. Correct it")
+    refuse(rows_beyond(boxes, MAX_COORDINATE), "has the bbox {0.bbox}, which is not in pixels. Correct it")
     shapes = np.array([(image.height or 0, image.width or 0) for image in images], np.float64)
-    if not (np.abs(shapes) < MAX_COORDINATE).all():
+    if rows_beyond(shapes, MAX_COORDINATE).any():
         raise UserError(f"{path}: an image's width or height is not a number of pixels. Correct it.")
     if len(rows) and 0 < boxes.max() <= 1:
         raise UserError(f"{path}: every bbox lies within one pixel. Multiply fractions by the image's size.")
@@ -191,7 +201,8 @@ def _places(path: str, what: str, ids: list[int | str]) -> dict[str, int]:
 def _classes(categories: list[_Category], used: set[int]) -> tuple[dict[int, str], dict[int, int]]:
     """The classes' names by id, in the order of their ids; and the label of every id that a row may have."""
     parents = {each.supercategory for each in categories if isinstance(each.supercategory, str)}
-    classes, labels = {}, {}
+    classes: dict[int, str] = {}
+    labels = {}
     for category in sorted(categories, key=lambda category: category.id):
         name = str(category.name).strip()
         if category.supercategory == "none" and name in parents and category.id not in used:
@@ -205,16 +216,16 @@ def _classes(categories: list[_Category], used: set[int]) -> tuple[dict[int, str
 
 
 def _find_images(tree: Tree, path: str, file_names: list[str]) -> list[str]:
-    """The images' paths, in the folder that holds most of them. Images that are not there get the expected path."""
+    """The images' paths, in the likeliest folder that holds most of them. Others get the path where they should be."""
     here = os.path.dirname(path)
-    word = split_word(stem(path)) or split_word(os.path.basename(here))
     tops = [here, os.path.dirname(here)] if LABEL_FOLDER.search(os.path.basename(here)) else [here]
+    word = split_word(stem(path)) or next(filter(None, (split_word(os.path.basename(top)) for top in tops)), None)
     folders = [each.path for top in tops for each in tree.walk(top, lambda n: IMAGE_FOLDER.search(n) or split_word(n))]
     folders += [folder.path for folder in tree.folders]
     # Splits often number their images alike, so another split's folder is never searched.
-    words = {each: split_word(os.path.relpath(each, os.path.commonpath([each, tops[-1]]))) for each in folders}
+    words = {each: split_word(os.path.relpath(each, os.path.commonpath([each, here]))) for each in folders}
     folders = [each for each in words if word is None or words[each] in (None, word, "trainval")]
-    folders.sort(key=lambda folder: (folder != here, words[folder] != word))
+    folders.sort(key=lambda folder: (words[folder] != word, folder != here))
     flat = len({name.rpartition("/")[2] for name in file_names}) == len(file_names)
 
     def find(folder: str, name: str) -> str | None:
@@ -227,6 +238,10 @@ def _find_images(tree: Tree, path: str, file_names: list[str]) -> list[str]:
         return None
 
     sample = file_names[:: len(file_names) // 50 + 1]
-    hits = {folder: sum(bool(find(folder, name)) for name in sample) for folder in folders}
-    best = max(folders, key=lambda folder: (hits[folder], not hits[folder] and words[folder] == word))
+    hits: dict[str, int] = {}
+    for folder in folders:
+        hits[folder] = sum(bool(find(folder, name)) for name in sample)
+        if 2 * hits[folder] >= len(sample):
+            break
+    best = max(hits, key=hits.__getitem__)
     return [find(best, name) or os.path.join(best, name) for name in file_names]

@@ -19,7 +19,7 @@ MAX_FOLDERS = 50_000
 UNNAMED = "all"
 """The name of a split whose files do not say what it is for."""
 
-IMAGE_FOLDER = re.compile(r"image(?!sets)|img|jpe?g|photo|picture|frame|tile|^data$", re.IGNORECASE)
+IMAGE_FOLDER = re.compile(r"(image|img|jpe?g|photo|picture|frame|tile)s?(?![a-z])|^data$", re.IGNORECASE)
 LABEL_FOLDER = re.compile(r"annotation|label|^anns?$|^xmls?$|^gt$|bounding boxes", re.IGNORECASE)
 
 _INNER_NAMES = ("images", "jpegimages", "labels", "annotations", "horizontal bounding boxes", "imagesets", "main")
@@ -124,12 +124,15 @@ class Finder:
 
 
 class Tree:
-    """The folders at and around the path that a user gave, each listed once."""
+    """The folders at and around the path that a user gave, each listed once.
 
-    def __init__(self, root: str, file: str | None = None, enter: Callable[[str], object] = bool) -> None:
+    With `parts_only`, the root was not the user's choice: only its folders named like a data set's parts are entered.
+    """
+
+    def __init__(self, root: str, file: str | None = None, *, parts_only: bool = False) -> None:
         self.root = root
         self.file = file
-        self._enter = enter
+        self._parts_only = parts_only
         self._listings: dict[str, Folder] = {}
 
     def __getitem__(self, path: str) -> Folder:
@@ -140,7 +143,13 @@ class Tree:
     @cached_property
     def folders(self) -> list[Folder]:
         """Every folder under the root; only the root if one file was given."""
-        return [self[self.root]] if self.file else list(self.walk(self.root, self._enter))
+        top = self[self.root]
+        if self._parts_only:
+            return [
+                top,
+                *(each for name in filter(is_inner_folder, top.folders) for each in self.walk(top.prefix + name)),
+            ]
+        return [top] if self.file else list(self.walk(self.root))
 
     def files(self, folder: Folder, *suffixes: str) -> list[str]:
         """A folder's files; only the one that was given, if one was."""
@@ -148,7 +157,7 @@ class Tree:
 
     def walk(self, top: str, enter: Callable[[str], object] = bool) -> Iterator[Folder]:
         """`top` and the folders below it whose names `enter` accepts, nearest first, following links."""
-        queue = [(top, (os.path.realpath(top),))]
+        queue: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(top),))]
         for path, ancestors in queue:
             yield self[path]
             for name in filter(enter, self[path].folders if len(ancestors) <= MAX_DEPTH else ()):
@@ -173,16 +182,33 @@ class Tree:
         for _ in range(MAX_DEPTH):
             path, name = os.path.split(path)
             if own.search(name):
+                word = split_word(name)
                 siblings = [each for each in self[path].folders if each != name and other.search(each)]
-                siblings = [
-                    each for each in siblings if split_word(each) in (None, split_word(name) or split_word(each))
-                ]
-                siblings.sort(key=lambda each: (split_word(each) != split_word(name), len(each)))
+                siblings = [each for each in siblings if word is None or split_word(each) in (None, word)]
+                siblings.sort(key=lambda each: (split_word(each) != word, not is_inner_folder(each), len(each)))
                 found = [self.descend(path, [sibling, *below]) for sibling in siblings]
                 if any(found):
                     return [self[twin] for twin in found if twin]
             below.insert(0, name)
         return []
+
+    def below_root(self, path: str) -> list[str]:
+        """The names of the folders from the root, which is left out, down to `path`."""
+        return [name for name in path[len(self.root) :].split(os.sep) if name]
+
+    def without_copies(self, paths: Sequence[str]) -> list[str]:
+        """Of annotation folders for the same images, such as `labels` and `labels_old`, the plainly named one."""
+        groups: dict[tuple[str | None, ...], list[str]] = {}
+        for path in paths:
+            key = tuple(split_word(name) if LABEL_FOLDER.search(name) else name for name in self.below_root(path))
+            groups.setdefault(key, []).append(path)
+        kept = []
+        for group in groups.values():
+            plain = [p for p in group if all(map(is_inner_folder, filter(LABEL_FOLDER.search, self.below_root(p))))]
+            if len(group) > 1 and len(plain) != 1:
+                raise UserError(f"{group[0]} and {group[1]}: both hold annotations. Give the one to use.")
+            kept += plain or group
+        return kept
 
     def split_name(self, path: str, *, alone: bool) -> str:
         """The split that a file or folder belongs to. The root's own name counts only if there is no other split."""

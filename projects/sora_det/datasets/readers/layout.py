@@ -79,6 +79,13 @@ def counts_per_image(files: Sequence[str | None], counts: np.ndarray) -> np.ndar
     return spread
 
 
+def rows_beyond(table: np.ndarray, limit: float) -> np.ndarray:
+    """Which rows hold a NaN or a number further than `limit` from zero."""
+    if table.min(initial=0) >= -limit and table.max(initial=0) <= limit:
+        return np.zeros(len(table), bool)
+    return ~np.asarray((np.abs(table) <= limit).all(axis=1))
+
+
 def distinct_classes(names: Sequence[str], source: str) -> tuple[str, ...]:
     """Class names as listed in the file `source`, refused if they cannot be told apart."""
     seen = set()

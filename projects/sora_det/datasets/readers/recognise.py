@@ -45,6 +45,8 @@ def _from_description(tree: Tree) -> Layout | None:
             if not description_files(folder) and len(folder.folders) == 1:
                 folder = tree[folder.prefix + folder.folders[0]]
         files = description_files(folder)
+        if files and not yolo.locate(tree) and any(reader.locate(tree) for reader in _READERS):
+            return None  # it describes labels that were never converted
     if len(files) > 1:
         raise UserError(f"{tree.root}: has several data files: {', '.join(files)}. Give the one to use.")
     if not files:
@@ -85,7 +87,7 @@ def _from_above(tree: Tree) -> Layout | None:
     place, prefix = tree.root, os.path.join(tree.root, "")
     while not tree.file and is_inner_folder(os.path.basename(place)) and any(each.images for each in tree.folders):
         place = os.path.dirname(place)
-        above = Tree(place, enter=is_inner_folder)
+        above = Tree(place, parts_only=True)
         if layout := _from_description(above) or _from_annotations(above):
             splits = [read() for read in layout.splits.values()]
             inside = {s.name: partial(replace, s) for s in splits if all(path.startswith(prefix) for path in s.paths)}

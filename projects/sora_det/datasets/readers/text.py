@@ -9,13 +9,14 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.index_cache import Columns
-from sora_det.datasets.readers.folders import Folder, stem
+from sora_det.datasets.readers.folders import Folder, split_word, stem
 
 CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels.txt", "label_list.txt")
 MAX_FILE_BYTES = 64 << 20
 """Of one image's annotations or one list. The densest aerial scenes take about 5 MiB."""
 
 _BATCH_FILES = 256
+_SPLIT_LISTS = ("train", "val", "valid", "validation", "trainval", "test")
 
 
 def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -73,6 +74,16 @@ def class_list(folder: Folder) -> str | None:
     return next((path for path in folder.files(".txt", ".names", ".labels") if path.lower() in wanted), None)
 
 
+def split_lists(folder: Folder) -> dict[str, str]:
+    """The files in a folder that list a split's images, by split."""
+    paths = [path for path in folder.files(".txt") if stem(path).lower() in _SPLIT_LISTS]
+    return {split_word(stem(path)) or "": path for path in paths if read_lines(path)}
+
+
+def missing_image(listing: str, number: int, line: str) -> UserError:
+    return _row_error(listing, number, line, "names an image that was not found. Correct or remove the line")
+
+
 def read_rows(
     paths: Sequence[str], columns: int, delimiter: str | None, parse_line: Callable[[str], list[float]]
 ) -> Columns:
@@ -81,7 +92,8 @@ def read_rows(
     NumPy parses batches of regular files. Any other batch goes line by line through `parse_line`, whose ValueError
     says what is wrong.
     """
-    tables, counts = [np.zeros((0, columns))], []
+    tables = [np.zeros((0, columns))]
+    counts: list[int] = []
     with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
         for start in range(0, len(paths), _BATCH_FILES):
             batch = paths[start : start + _BATCH_FILES]

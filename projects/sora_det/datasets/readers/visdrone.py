@@ -9,10 +9,18 @@ from functools import partial
 import numpy as np
 
 from sora_det.common.boxes import from_xywh
+from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.datasets.index_cache import Columns, cached_columns
 from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Folder, Tree, stem
-from sora_det.datasets.readers.layout import MAX_COORDINATE, Layout, build_split, counts_per_image, warn_about
+from sora_det.datasets.readers.layout import (
+    MAX_COORDINATE,
+    Layout,
+    build_split,
+    counts_per_image,
+    rows_beyond,
+    warn_about,
+)
 from sora_det.datasets.readers.text import first_row, numbers, read_rows, refuse_rows, row_files
 
 TITLE = "VisDrone"
@@ -35,21 +43,7 @@ _SHIPPED_NAME = re.compile(r"visdrone.*det", re.IGNORECASE)
 
 def locate(tree: Tree) -> list[str]:
     """The folders of annotations, and the image folders of splits that have none."""
-    texts = [folder for folder in tree.folders if tree.files(folder, ".txt")]
-    # Result files have the same columns, so below the root only a folder's name tells them from ground truth.
-    found = [
-        folder.path
-        for folder in texts
-        if (
-            folder.path == tree.root
-            or LABEL_FOLDER.search(folder.path[len(tree.root) :] + folder.name)
-            or folder.images
-        )
-        and (
-            _ROW.fullmatch(first_row(tree.files(folder, ".txt")))
-            or (folder.name.lower() == "annotations" and _is_shipped(folder))
-        )
-    ]
+    found = tree.without_copies([folder.path for folder in tree.folders if _holds_annotations(tree, folder)])
     paired = {folder.path for path in found for folder in _image_folders(tree, tree[path])}
     for folder in () if tree.file else tree.folders:
         if folder.images and folder.path not in paired and folder.name.lower() == "images":
@@ -62,6 +56,15 @@ def locate(tree: Tree) -> list[str]:
 def read(tree: Tree, found: list[str]) -> Layout:
     groups = tree.by_split([tree[path] for path in found])
     return Layout("visdrone", CLASSES, {name: partial(_read_split, tree, name, each) for name, each in groups.items()})
+
+
+def _holds_annotations(tree: Tree, folder: Folder) -> bool:
+    files, names = tree.files(folder, ".txt"), tree.below_root(folder.path)
+    if files and folder.name.lower() == "annotations" and _is_shipped(folder):
+        return True
+    # Result files have the same columns, so below the root only its name or its images mark a folder as ground truth.
+    likely = not names or any(map(LABEL_FOLDER.search, names)) or folder.images
+    return bool(likely and _ROW.fullmatch(first_row(files)))
 
 
 def _is_shipped(folder: Folder) -> bool:
@@ -77,8 +80,12 @@ def _read_split(tree: Tree, name: str, folders: list[Folder]) -> Split:
     for folder in [each for each in folders if each.files(".txt")] or folders:
         images = (_image_folders(tree, folder) or [folder])[0]
         pairs.update(dict.fromkeys(() if tree.file else images.images))
-        for file in [tree.file] if tree.file else row_files(folder):
-            pairs[images.image_finder.find(stem(file)) or f"{images.prefix}{stem(file)}.jpg"] = file
+        expected = images.prefix if images.images else os.path.join(os.path.dirname(folder.path), "images", "")
+        for text in [tree.file] if tree.file else row_files(folder):
+            image = images.image_finder.find(key := stem(text)) or f"{expected}{key}.jpg"
+            if pairs.get(image):
+                raise UserError(f"{image}: both {pairs[image]} and {text} annotate it. Remove one of them.")
+            pairs[image] = text
     paths = sorted(pairs)
     files = [file for path in paths if (file := pairs[path])]
     if files:
@@ -108,7 +115,7 @@ def _read_files(files: list[str]) -> Columns:
     columns = read_rows(files, 8, ",", _parse_line)
     rows = columns["rows"][:, :6]
     refuse = partial(refuse_rows, files, columns["counts"])
-    refuse(~(np.abs(rows) < MAX_COORDINATE).all(axis=1), "holds a number that is not a pixel position. Correct it")
+    refuse(rows_beyond(rows, MAX_COORDINATE), "holds a number that is not a pixel position. Correct it")
     refuse(
         (rows[:, 4] != 0) & (rows[:, 4] != 1),
         "has a score other than 0 or 1, as result files do. Give the ground truth as the data",

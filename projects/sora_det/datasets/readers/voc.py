@@ -22,7 +22,7 @@ from sora_det.datasets.readers.folders import (
     stem,
 )
 from sora_det.datasets.readers.layout import Layout, build_split, counts_per_image, distinct_classes, warn_about
-from sora_det.datasets.readers.text import class_list, locate_row, read_lines, read_start
+from sora_det.datasets.readers.text import class_list, locate_row, missing_image, read_lines, read_start, split_lists
 from sora_det.datasets.readers.voc_xml import line_of_object, read_files
 
 TITLE = "Pascal VOC"
@@ -48,7 +48,6 @@ DIOR_CLASSES = (
     "vehicle",
     "windmill",
 )
-_LIST_NAMES = ("train", "val", "valid", "validation", "trainval", "test")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def locate(tree: Tree) -> list[str]:
 def read(tree: Tree, found: list[str]) -> Layout:
     groups: dict[str, list[_Part]] = {}
     unlisted = []
-    for path in found:
+    for path in tree.without_copies(found):
         listings = {} if tree.file else _listings(tree, path)
         for name, listing in listings.items():
             groups.setdefault(name, []).append(_Part(tree[path], listing))
@@ -112,10 +111,9 @@ def _base(annotations: str) -> str:
 
 def _listings(tree: Tree, annotations: str) -> dict[str, str]:
     base = _base(annotations)
-    for names in (["ImageSets", "Main"], ["ImageSets"], ["Main"], []):
+    for names in (["ImageSets", "Main"], ["ImageSets", "ImageSets", "Main"], ["ImageSets"], ["Main"], []):
         folder = tree.descend(base, names)
-        files = [path for path in tree[folder].files(".txt") if stem(path).lower() in _LIST_NAMES] if folder else []
-        if found := {split_word(stem(path)) or "": path for path in files if read_lines(path)}:
+        if folder and (found := split_lists(tree[folder])):
             return found
     return {}
 
@@ -124,7 +122,7 @@ def _image_folders(tree: Tree, annotations: Folder, name: str) -> list[Folder]:
     """Where a split's images may be, the likeliest first."""
     base = tree[_base(annotations.path)]
     folders = [annotations, *tree.twins(annotations.path, LABEL_FOLDER, IMAGE_FOLDER)]
-    if base is not annotations:
+    if base is not annotations and not split_word(annotations.path[len(base.path) :]):
         tops = [base.prefix + each for each in base.folders if IMAGE_FOLDER.search(each)]
         nearby = [folder for top in tops for folder in tree.walk(top)]
         folders += sorted(nearby, key=lambda folder: split_word(folder.path[len(base.path) :]) != name)
@@ -151,11 +149,11 @@ def _pairs(tree: Tree, name: str, part: _Part) -> list[tuple[str, str | None]]:
     finder, pairs = Finder(files), {}
     for number, line in read_lines(part.listing):
         keys = (line, stem(line.split()[0].replace("\\", "/").replace("/", os.sep)))
-        file = finder.find(keys[0]) or finder.find(keys[1])
-        path = image(stem(file)) if file else image(keys[0]) or image(keys[1])
-        if not file and not path:
-            raise UserError(f"{part.listing}, line {number}: {line!r} has no XML file or image. Correct or remove it.")
-        pairs[path or f"{expected}{stem(file or line)}.jpg"] = file
+        xml = finder.find(keys[0]) or finder.find(keys[1])
+        path = image(stem(xml)) if xml else image(keys[0]) or image(keys[1])
+        if not xml and not path:
+            raise missing_image(part.listing, number, line)
+        pairs[path or f"{expected}{stem(xml or line)}.jpg"] = xml
     return list(pairs.items())
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.index_cache import Columns
-from sora_det.datasets.readers.layout import MAX_COORDINATE
+from sora_det.datasets.readers.layout import MAX_COORDINATE, rows_beyond
 from sora_det.datasets.readers.text import locate_row, read_bytes
 
-_FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
+_FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "2": True, "true": True}
 _MAX_NAME = 200
 
 
@@ -47,7 +47,7 @@ def read_files(paths: Sequence[str]) -> Columns:
             except (AttributeError, ValueError, KeyError) as error:
                 raise _object_error(path, index) from error
     table = np.array(rows, np.float64).reshape(-1, 6)
-    if (bad := ~(np.abs(table) < MAX_COORDINATE).all(axis=1)).any():
+    if (bad := rows_beyond(table, MAX_COORDINATE)).any():
         raise _object_error(*locate_row(paths, np.array(counts), int(bad.argmax())))
     return {
         "names": np.array(list(names), str),
@@ -63,7 +63,9 @@ def line_of_object(path: str, index: int) -> int:
     """The line on which a file's object number `index` starts."""
     data = read_bytes(path)
     body = _without_leading_space(data)
-    parser, lines, open_tags = expat.ParserCreate(), [], []
+    parser = expat.ParserCreate()
+    lines: list[int] = []
+    open_tags: list[str] = []
 
     def start(tag: str, _: object) -> None:
         if tag == "object" and len(open_tags) == 1:

@@ -14,23 +14,35 @@ from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import header_shapes, refuse_images
 from sora_det.datasets.index_cache import Columns, cached_columns
-from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Finder, Folder, Tree, is_inner_folder, stem
+from sora_det.datasets.readers.folders import (
+    IMAGE_FOLDER,
+    LABEL_FOLDER,
+    Finder,
+    Folder,
+    Tree,
+    is_inner_folder,
+    split_word,
+    stem,
+)
 from sora_det.datasets.readers.layout import (
     MAX_CLASSES,
     Layout,
     build_split,
     counts_per_image,
     distinct_classes,
+    rows_beyond,
     warn_about,
 )
 from sora_det.datasets.readers.text import (
     class_list,
     first_row,
+    missing_image,
     numbers,
     read_lines,
     read_rows,
     refuse_rows,
     row_files,
+    split_lists,
 )
 from sora_det.datasets.readers.yolo_yaml import description_files, read_description
 
@@ -46,20 +58,28 @@ def locate(tree: Tree) -> list[str]:
 def read(tree: Tree, found: list[str]) -> Layout:
     """A data set of plain folders."""
     folders: dict[str, Folder] = {}
-    for path in found:
-        twins = [each for each in (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER)) if each.images]
-        if twins:
-            folders[twins[0].path] = twins[0]
-        elif LABEL_FOLDER.search(path[len(os.path.dirname(os.path.dirname(tree.root))) :]) or len(found) == 1:
-            raise UserError(
-                f"{path}: holds YOLO labels, which are fractions of an image's size, but their images were not found. "
-                "Put them in a folder `images` beside `labels`."
-            )
-    for folder in tree.folders:  # splits without labels, and folders of background images
-        if folder.images and IMAGE_FOLDER.search(folder.path[len(tree.root) :]):
+    orphans = []
+    for path in tree.without_copies(found):
+        candidates = (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER), *_outer(tree, path))
+        if folder := next((each for each in candidates if each.images), None):
+            folders[folder.path] = folder
+        else:
+            orphans.append(path)
+    if not folders:
+        raise UserError(
+            f"{orphans[0]}: holds YOLO labels, which are fractions of an image's size, but their images were not "
+            "found. Put them in a folder `images` beside `labels`."
+        )
+    warn_about(orphans, "labels without a folder of images, so not used")
+    for folder in tree.folders:  # splits without labels, and folders of background images within a split
+        names = tree.below_root(folder.path)
+        in_images = any(IMAGE_FOLDER.search(name) and is_inner_folder(name) for name in names)
+        if folder.images and in_images and is_inner_folder(names[0]) and any(map(split_word, names)):
             folders.setdefault(folder.path, folder)
     groups = tree.by_split(list(folders.values()))
     images = {name: [path for folder in group for path in folder.images] for name, group in groups.items()}
+    if not tree.file and len(images) == 1:
+        images = _listed_splits(tree, *images.values()) or images
     if tree.file:
         images = {name: [path for path in paths if stem(path) == stem(tree.file)] for name, paths in images.items()}
     classes = _nearby_classes(tree, found[0])
@@ -95,16 +115,42 @@ def read_split(tree: Tree, name: str, paths: list[str], classes: tuple[str, ...]
     )
 
 
+def _listed_splits(tree: Tree, paths: list[str]) -> dict[str, list[str]]:
+    """Darknet keeps all images together, and lists those of each split in `train.txt` and the like."""
+    above = os.path.commonpath([os.path.dirname(path) for path in paths])
+    places = [folder for folder in tree.folders if os.path.join(above, "").startswith(folder.prefix)]
+    lists = {name: path for folder in places for name, path in split_lists(folder).items()}
+    finder = Finder(paths)
+    splits: dict[str, set[str]] = {}
+    for name, listing in lists.items():
+        for number, line in read_lines(listing):
+            file_name = line.replace("\\", "/").rpartition("/")[2]
+            path = finder.find(*os.path.splitext(file_name)) or finder.find(file_name)
+            if path is None:
+                raise missing_image(listing, number, line)
+            splits.setdefault(name, set()).add(path)
+    return {name: sorted(listed) for name, listed in splits.items()}
+
+
+def _outer(tree: Tree, labels: str) -> list[Folder]:
+    """The folder around `labels`: some tools put the labels in a folder among the images."""
+    parent, name = os.path.split(labels)
+    return [tree[parent]] if name.lower() == "labels" else []
+
+
 def _label_files(tree: Tree, paths: list[str]) -> list[str | None]:
     """Each image's label file: in the `labels` folder that mirrors its own, else beside it."""
     groups: dict[str, list[str]] = {}
     for path in paths:
         groups.setdefault(path.rpartition(os.sep)[0], []).append(path)
     paired: dict[str, str | None] = {}
+    given = os.path.join(tree.root, "")
     for place, images in groups.items():
         folder = tree[place]
         twins = tree.twins(place, IMAGE_FOLDER, LABEL_FOLDER)
-        twins.sort(key=lambda twin: "labels" not in twin.path.lower().split(os.sep))
+        twins.sort(
+            key=lambda twin: (not twin.prefix.startswith(given), "labels" not in twin.path.lower().split(os.sep))
+        )
         inner = [tree[child]] if (child := folder.child("labels")) else []
         files = next(filter(None, map(row_files, (*twins, folder, *inner))), [])
         finder = Finder(files)
@@ -127,7 +173,9 @@ def _nearby_classes(tree: Tree, labels: str) -> tuple[str, ...]:
         if path := class_list(tree[place]):
             return distinct_classes([name for _, name in read_lines(path)], path)
         parent, name = os.path.split(place)
-        if len(place) <= len(tree.root) and not is_inner_folder(name):
+        if len(place) <= len(tree.root) and not (
+            is_inner_folder(name) or (place == labels and LABEL_FOLDER.search(name))
+        ):
             return ()
         place = parent
 
@@ -150,7 +198,7 @@ def _read_files(files: list[str], class_count: int, keypoints: bool) -> Columns:
         f"has a class outside 0 to {class_count - 1}. Correct the first number, or add the class to the names",
     )
     refuse(
-        ~(np.abs(rows[:, 1:]) <= 2).all(axis=1),
+        rows_beyond(rows[:, 1:], 2),
         "is not in fractions of the image's size. Divide x by the width and y by the height",
     )
     return columns

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from sora_det.common.errors import UserError
 from sora_det.datasets.readers.folders import Folder, Tree, split_word
 from sora_det.datasets.readers.layout import MAX_CLASSES, distinct_classes
-from sora_det.datasets.readers.text import read_bytes, read_lines, read_text
+from sora_det.datasets.readers.text import missing_image, read_bytes, read_lines, read_text
 
-_CLASS_KEY = re.compile(rb"""(^|[{,\xbf])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
-_SPLIT_KEY = re.compile(rb"""(^|[{,\xbf])\s*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
+_CLASS_KEY = re.compile(rb"""(^|[{,\r\xbf])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
+_SPLIT_KEY = re.compile(rb"""(^|[{,\r\xbf])\s*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
 _MAX_BYTES = 1 << 20
 
 
@@ -48,7 +48,9 @@ class Description:
         for entry in self.splits[name]:
             place = self.place(tree, entry)
             if place is None:
-                raise UserError(f"{self.path}: the {name} images, {entry!r}, were not found. Correct that path.")
+                raise UserError(
+                    f"{self.path}: the {name} images, {entry!r}, were not found. Correct or remove that entry."
+                )
             if os.path.isdir(place):
                 paths += (path for folder in tree.walk(place) for path in folder.images)
             else:
@@ -67,7 +69,7 @@ class Description:
             folder = folders[head]
             path = folder and tree[folder].image_finder.find(*os.path.splitext(name))
             if not path:
-                raise UserError(f"{listing}, line {number}: the image {line!r} was not found. Correct or remove it.")
+                raise missing_image(listing, number, line)
             paths.append(path)
         return paths
 
@@ -129,7 +131,7 @@ def _texts(path: str, key: str, value: object) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) for each in values):
         raise UserError(f"{path}: `{key}` should be text or a list of texts. Correct it.")
-    return values
+    return list(map(str, values))
 
 
 def _find(tree: Tree, root: str, relative: str) -> str | None:
