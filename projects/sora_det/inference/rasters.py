@@ -1,0 +1,208 @@
+"""TIFFs and GeoTIFFs of any size, read a window at a time."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.windows import Window
+
+from sora_det.common.errors import UserError
+from sora_det.common.images import MAX_PIXELS, to_rgb8, value_range
+from sora_det.common.resize import PAD_VALUE, resize
+
+MAX_SIDE = 2_000_000
+_SMALL_PIXELS = 4096 * 4096
+_SLAB_ROWS = 256
+_SLAB_BUDGET = 384 << 20
+_SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
+_OVERVIEW_WINDOW = 2048
+_RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+
+Pixels = tuple[np.ndarray, np.ndarray | None]
+"""`(H, W, bands)` values, and bool `(H, W)` for where there is data; None if that is everywhere."""
+
+
+class Raster:
+    """A `WindowReader` that shows one or three bands of a TIFF as RGB, with one scaling for all windows.
+
+    Only the file itself is read. Side files and overviews are left alone, because they can name any other file or
+    address. Nothing stays open between reads, so GDAL's block cache, which may take 5% of the machine's memory,
+    never holds more than one window.
+
+    Args:
+        bands: one band or red, green and blue, counted from 1. By default those that the file calls red, green and
+            blue, else the first three, else the first.
+
+    Attributes:
+        shape: height and width.
+        crs, transform: where it lies, as rasterio gives them.
+        small: whether it is read whole and kept, like a photo.
+    """
+
+    def __init__(self, path: str | Path, bands: Sequence[int] | None = None) -> None:
+        self.path = Path(path)
+        with self._open() as file:
+            self.shape: tuple[int, int] = file.shape
+            self.crs, self.transform = file.crs, file.transform
+            self._bands = self._choose_bands(file.colorinterp, bands)
+            self._dtype = file.dtypes[0]
+            self._block = _block_shape(file)
+            self._palette = _palette(file) if file.colorinterp[self._bands[0] - 1] == ColorInterp.palette else None
+            alphas = [band for band, meaning in enumerate(file.colorinterp, 1) if meaning == ColorInterp.alpha]
+            self._alpha = next((band for band in alphas if band not in self._bands), None)
+            flags = file.mask_flag_enums[self._bands[0] - 1]
+        self._has_nodata = MaskFlags.nodata in flags
+        self._has_mask = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
+        self._check_limits()
+        self.small = math.prod(self.shape) <= _SMALL_PIXELS
+        self._slab_rows = self.shape[0] if self.small else math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0]
+        self._slabs: OrderedDict[int, Pixels] = OrderedDict()
+
+    def read(self, top: int, left: int, height: int, width: int) -> np.ndarray | None:
+        """uint8 `(height, width, 3)`, RGB; None if the window holds no data."""
+        if self.small or self._block[1] >= self.shape[1]:
+            image, valid = self._from_slabs(top, left, height, width)
+        else:
+            image, valid = self._read_rgb(top, left, height, width)
+        return image if valid is None or valid.any() else None
+
+    def overview(self, max_side: int) -> tuple[np.ndarray, int]:
+        """The whole raster, shrunk by the least whole factor that fits it in `max_side`, and that factor."""
+        factor = math.ceil(max(self.shape) / max_side)
+        height, width = self.shape
+        image = np.full((math.ceil(height / factor), math.ceil(width / factor), 3), PAD_VALUE, np.uint8)
+        step = math.ceil(_OVERVIEW_WINDOW / factor) * factor
+        for top in range(0, height, step):
+            for left in range(0, width, step):
+                window = self.read(top, left, min(step, height - top), min(step, width - left))
+                if window is not None:
+                    part = image[top // factor : (top + step) // factor, left // factor : (left + step) // factor]
+                    part[:] = resize(window, (part.shape[0], part.shape[1]))
+        return image, factor
+
+    def _from_slabs(self, top: int, left: int, height: int, width: int) -> Pixels:
+        """Strips span the width, so each window of a row would decode them all again: keep the latest rows."""
+        rows = self._slab_rows
+        needed = range(top // rows, (top + height - 1) // rows + 1)
+        image, valid = np.empty((height, width, 3), np.uint8), np.ones((height, width), bool)
+        for index in needed:
+            if index not in self._slabs:
+                first = index * rows
+                self._slabs[index] = self._read_rgb(first, 0, min(rows, self.shape[0] - first), self.shape[1])
+            self._slabs.move_to_end(index)
+            slab, slab_valid = self._slabs[index]
+            start, stop = max(top, index * rows), min(top + height, (index + 1) * rows)
+            part = np.s_[start - index * rows : stop - index * rows, left : left + width]
+            image[start - top : stop - top] = slab[part]
+            if slab_valid is not None:
+                valid[start - top : stop - top] = slab_valid[part]
+        while len(self._slabs) > max(len(needed), _SLAB_BUDGET // (rows * self.shape[1] * 4)):
+            self._slabs.popitem(last=False)
+        return image, valid
+
+    def _read_rgb(self, top: int, left: int, height: int, width: int) -> Pixels:
+        values, valid = self._read_values(top, left, height, width)
+        if self._palette is not None:
+            image = self._palette[values[..., 0]]
+        else:
+            image = to_rgb8(values, value_range(values, valid) if self.small else self._value_range)
+        # What lies under a mask may be anything. Nodata values stay: where they are white, so are some cars.
+        if valid is not None and (self._alpha or self._has_mask):
+            image[~valid] = PAD_VALUE
+        return image, valid
+
+    def _read_values(self, top: int, left: int, height: int, width: int) -> Pixels:
+        window = Window(left, top, width, height)
+        values = np.empty((height, width, len(self._bands)), self._dtype)
+        masks = []
+        with self._open() as file:
+            file.read(self._bands, window=window, out=values.transpose(2, 0, 1))
+            if self._alpha:
+                masks.append(file.read(self._alpha, window=window) > 0)
+            if self._has_mask or self._has_nodata:
+                bands = self._bands[:1] if self._has_mask else self._bands
+                masks.append(file.read_masks(bands, window=window).any(axis=0))
+        if values.dtype.kind == "f":
+            masks.append(np.isfinite(values).any(axis=2))
+        valid = np.logical_and.reduce(masks) if masks else None
+        return values, None if valid is None or valid.all() else valid
+
+    @cached_property
+    def _value_range(self) -> tuple[float, float]:
+        """The scaling of a large raster, from blocks with data all over it; the same ones on every run."""
+        samples = [np.empty((0, len(self._bands)), self._dtype)]
+        (height, width), (rows, columns) = self.shape, self._block
+        across = math.ceil(width / columns)
+        random = np.random.default_rng(0)
+        for index in [] if self._dtype == "uint8" else random.permutation(math.ceil(height / rows) * across):
+            top, left = index // across * rows, index % across * columns
+            values, valid = self._read_values(top, left, min(rows, height - top), min(columns, width - left))
+            values = values.reshape(-1, len(self._bands)) if valid is None else values[valid]
+            if len(values):
+                samples.append(values[random.integers(len(values), size=_SAMPLES_PER_BLOCK)])
+            if len(samples) > _SAMPLE_BLOCKS:
+                break
+        return value_range(np.concatenate(samples)[None])
+
+    def _choose_bands(self, meanings: Sequence[ColorInterp], chosen: Sequence[int] | None) -> list[int]:
+        if chosen is None:
+            if set(_RGB) <= set(meanings):
+                return [meanings.index(colour) + 1 for colour in _RGB]
+            return [1, 2, 3] if len(meanings) >= 3 else [1]
+        if len(chosen) not in (1, 3) or not all(1 <= band <= len(meanings) for band in chosen):
+            raise UserError(
+                f"{self.path}: has bands 1 to {len(meanings)}, and --bands is {','.join(map(str, chosen))}. "
+                "Name one of its bands, or three for red, green and blue."
+            )
+        return list(chosen)
+
+    def _check_limits(self) -> None:
+        if self._dtype.startswith("complex"):
+            raise UserError(f"{self.path}: holds complex numbers. Save their amplitude as a raster, and give that.")
+        if max(self.shape) > MAX_SIDE:
+            raise UserError(f"{self.path}: has a side of {max(self.shape):,} px, over {MAX_SIDE:,}. Cut it into parts.")
+        if max(self._block[0], min(_SLAB_ROWS, self.shape[0])) * self._block[1] > MAX_PIXELS:
+            raise UserError(
+                f"{self.path}: is stored in pieces too large to read by window. "
+                "Save it in tiles: gdal_translate -of COG IN.tif OUT.tif"
+            )
+
+    @contextmanager
+    def _open(self) -> Iterator[rasterio.DatasetReader]:
+        warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+        try:
+            with (
+                rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR", GDAL_PAM_ENABLED="NO"),
+                rasterio.open(self.path.resolve(strict=True), driver="GTiff") as file,
+            ):
+                yield file
+        except UnicodeError as error:
+            raise UserError(f"{self.path}: has a name or metadata that is not UTF-8. Rename or resave it.") from error
+        except (RasterioError, OSError) as error:
+            cause = "is cut short, damaged or not a TIFF" if self.path.exists() else "is missing"
+            raise UserError(f"{self.path}: {cause}. Replace or remove the file.") from error
+
+
+def _block_shape(file: rasterio.DatasetReader) -> tuple[int, int]:
+    """The pieces that are decoded at once. GDAL shows one compressed strip as rows, each decoded from the top."""
+    rows, columns = file.block_shapes[0]
+    if rows == 1 and file.compression and file.height > 1:
+        first, second = (file.get_tag_item(f"BLOCK_OFFSET_0_{row}", "TIFF", bidx=1) for row in (0, 1))
+        if first and not second:
+            return file.height, columns
+    return rows, columns
+
+
+def _palette(file: rasterio.DatasetReader) -> np.ndarray:
+    colours = file.colormap(1)
+    return np.array([colours[value][:3] for value in range(len(colours))], np.uint8)

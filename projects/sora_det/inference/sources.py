@@ -1,0 +1,189 @@
+"""What a user names for detection: finding the files, telling them apart, and opening them."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.common.image_headers import read_header
+from sora_det.common.images import IMAGE_SUFFIXES, read_image
+
+if TYPE_CHECKING:
+    from sora_det.inference.rasters import Raster
+
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm"}
+)
+DRAWING_MARK = ".detections"
+"""Ends the stem of every drawing. Such files are never sources, so a drawing can neither replace one nor be one."""
+
+_ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+]+)://(?:.*@)?(?P<rest>[^?#]*)", re.DOTALL)
+_MAX_NAME_BYTES = 200
+_log = logging.getLogger("sora_det")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One photo, raster, video or stream of a job.
+
+    Attributes:
+        location: the path or address to open.
+        name: its stem, with what is needed to tell it from the job's other sources. Its results are named so.
+        file_name: the file's name, with its folders if another source has the same name.
+    """
+
+    location: str
+    name: str
+    file_name: str
+
+    @property
+    def is_stream(self) -> bool:
+        return is_address(self.location)
+
+    @property
+    def is_video(self) -> bool:
+        return self.is_stream or Path(self.location).suffix.lower() in VIDEO_SUFFIXES
+
+
+def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndarray | Raster:
+    """A photo as upright RGB pixels, or a TIFF as a window reader. `bands` chooses among a TIFF's bands."""
+    if is_address(str(path)) or Path(path).suffix.lower() in VIDEO_SUFFIXES:
+        raise UserError(f"{public_name(path)}: is not an image file. For video, use sora_det.inference.video.")
+    path = Path(path).expanduser()
+    orientation = tiff_orientation(path)
+    if orientation is None:
+        return read_image(path)
+    from sora_det.inference.rasters import Raster
+
+    raster = Raster(path, bands)
+    if orientation == 1 or raster.crs:  # maps are placed by their transform, whatever the tag says
+        return raster
+    if bands:
+        raise UserError(f"{path}: is turned by its orientation tag, so --bands cannot apply. Save it upright.")
+    return read_image(path)
+
+
+def tiff_orientation(path: str | Path) -> int | None:
+    """A TIFF's orientation tag. None for any other file, and for one that cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            header = read_header(file)
+    except (OSError, ValueError):
+        return None
+    return header.orientation if header.format == "TIFF" else None
+
+
+def is_address(location: str) -> bool:
+    return _ADDRESS.match(location) is not None
+
+
+def public_name(location: str | Path) -> str:
+    """A source as messages and results show it: an address without its password and query, which may hold a key."""
+    address = _ADDRESS.match(str(location))
+    return f"{address['scheme']}://{address['rest']}" if address else printable(str(location))
+
+
+def printable(text: str) -> str:
+    """Text with a file name in it, fit to be written as UTF-8."""
+    return os.fsencode(text).decode(errors="replace")
+
+
+def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str]]:
+    """The sources that files, folders, globs and addresses name, each once, and a message for each that names none."""
+    locations: dict[str, str] = {}
+    problems: list[str] = []
+    drawings = 0
+    for pattern in map(str, patterns):
+        if is_address(pattern):
+            locations[pattern] = pattern
+            continue
+        found = list(_expand(os.path.expanduser(pattern), problems))
+        wanted = [path for path in found if not Path(path).stem.lower().endswith(DRAWING_MARK)]
+        drawings += len(found) - len(wanted)
+        for path in wanted:
+            locations.setdefault(os.path.realpath(path), path)
+        if not found:
+            cause = "holds no photo, raster or video" if os.path.exists(pattern) else "matches no file"
+            problems.append(printable(f"{pattern}: {cause}. Check the path."))
+    if drawings:
+        _log.info("Left out %d drawing(s) named *%s.*. To detect in one, rename it.", drawings, DRAWING_MARK)
+    return _name_sources(list(locations.values())), problems
+
+
+def _expand(pattern: str, problems: list[str]) -> Iterator[str]:
+    if os.path.isfile(pattern):
+        yield pattern
+        return
+    for path in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
+        if os.path.isdir(path):
+            yield from _walk(path, problems)
+        elif _is_media(path):
+            yield path
+
+
+def _walk(root: str, problems: list[str]) -> Iterator[str]:
+    def report(error: OSError) -> None:
+        problems.append(printable(f"{error.filename}: cannot be listed ({error.strerror}). Check its permissions."))
+
+    seen = set()
+    for folder, folders, files in os.walk(root, onerror=report, followlinks=True):
+        if os.path.realpath(folder) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(folder))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (os.path.join(folder, name) for name in sorted(files) if not name.startswith("."))
+        yield from filter(_is_media, paths)
+
+
+def _is_media(path: str) -> bool:
+    """Pipes and devices are left out, since opening one can wait for ever. A broken link stays, to be reported."""
+    suffix = os.path.splitext(path)[1].lower()
+    return (suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES) and (os.path.isfile(path) or not os.path.exists(path))
+
+
+def _name_sources(locations: list[str]) -> list[Source]:
+    """Names differ in more than case, which some disks ignore."""
+    namesakes: dict[str, list[str]] = {}
+    for location in locations:
+        namesakes.setdefault(_stem(location).casefold(), []).append(location)
+    sources, used = {}, Counter(namesakes.keys())
+    for group in namesakes.values():
+        for location, file_name in zip(group, _file_names(group), strict=True):
+            name = _stem(location)
+            if len(group) > 1:
+                name = base = name if is_address(location) else _cut(re.sub(r"[/.:]", "_", file_name))
+                while used[name.casefold()]:
+                    used[base.casefold()] += 1
+                    name = f"{base}_{used[base.casefold()] - 1}"
+                used[name.casefold()] = 1
+            sources[location] = Source(location, name, file_name)
+    return [sources[location] for location in locations]
+
+
+def _file_names(namesakes: list[str]) -> list[str]:
+    """Each file's path below the folder that they all share."""
+    paths = {each: Path(os.path.abspath(each)).parts for each in namesakes if not is_address(each)}
+    shared = len(os.path.commonprefix([parts[:-1] for parts in paths.values()]))
+    return [public_name("/".join(paths[each][shared:]) if each in paths else each) for each in namesakes]
+
+
+def _stem(location: str) -> str:
+    if address := _ADDRESS.match(location):
+        return _cut(re.sub(r"\W+", "_", address["rest"]).strip("_")) or "stream"
+    return _cut(Path(location).stem)
+
+
+def _cut(name: str) -> str:
+    """Leave room for suffixes within the 255 bytes that a file's name may have."""
+    return printable(name).encode()[-_MAX_NAME_BYTES:].decode(errors="ignore")
