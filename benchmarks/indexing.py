@@ -116,6 +116,8 @@ def main() -> None:
             root = (args.folder or Path(scratch)).absolute() / f"{format}-{args.files}"
             if not root.exists():
                 generate(root, format, args.files)
+            for path in root.glob("*/*"):  # into the operating system's cache
+                path.read_bytes()
             first, second = twice(OURS, root, args.files)
             print(f"{format:<12}first {first:6.2f} s, second {second:6.2f} s", flush=True)
             if args.peer and format == "yolo":

@@ -278,6 +278,17 @@ def test_coco_never_borrows_another_splits_images(tmp_path):
         check_images(open_dataset(tmp_path).split("val"))
 
 
+def test_a_neighbouring_data_set_is_not_drawn_on(tmp_path):
+    scenes = make_scenes(2)
+    write_coco(scenes, tmp_path / "old val run" / "images", tmp_path / "new labels" / "val.json")
+    with pytest.raises(UserError, match="is missing"):
+        check_images(open_dataset(tmp_path / "new labels" / "val.json").split())
+    write_yolo(scenes, tmp_path / "my images", tmp_path / "my images")
+    write(tmp_path / "my images" / "classes.txt", "\n".join(CLASSES))
+    write(tmp_path / "labels" / "a000.txt", "0 0.5 0.5 0.1 0.1")
+    assert_holds(open_dataset(tmp_path / "my images").split(), scenes)
+
+
 def test_a_label_folder_that_is_given_wins_and_rivals_are_refused(tmp_path):
     scenes = make_scenes(3)
     write_yolo(scenes, tmp_path / "images", tmp_path / "labels_v2")

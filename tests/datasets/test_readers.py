@@ -53,7 +53,7 @@ def test_visdrone_keeps_fractions_and_large_numbers(tmp_path):
 @pytest.mark.parametrize(
     "row",
     ["1,2,3", "1,2,3,4,1,12,0,0", "1,2,x,4,1,1,0,0", "1,2,nan,4,1,1,0,0", "1,,3,4,1,1,0,0", "1,2,3,4,0.9,1,-1,-1",
-     "1;2;3;4;1;1;0;0", "1,2,3,4,1,1.5,0,0", "1,0,2,3,4,5,1,1,0,0"],
+     "1;2;3;4;1;1;0;0", ",,3,4,1,1,0,0", "1,2,3,4,1,1.5,0,0", "1,0,2,3,4,5,1,1,0,0"],
 )  # fmt: skip
 def test_visdrone_names_the_bad_line(tmp_path, row):
     write(tmp_path / "annotations" / "a.txt", "1,2,3,4,1,1,0,0\n" * 3)
@@ -160,6 +160,26 @@ def test_bad_coco(tmp_path, key, change, message):
     content[key][1].update(change)
     with pytest.raises(UserError, match=rf"boxes.json: .*{message}"):
         coco(tmp_path, content)
+
+
+def test_coco_with_trailing_commas_and_nan_in_other_fields(tmp_path):
+    content = coco_content([SCENE])
+    content["images"][0]["altitude"] = float("nan")
+    content["categories"][0]["name"] = 'NaN \\",]'
+    split = open_dataset(write(tmp_path / "a.json", json.dumps(content).replace("}]", "},\n]"))).split()
+    assert (split.classes[0], len(split.boxes)) == ('NaN \\",]', 3)
+
+
+def test_a_bad_first_row_does_not_hide_a_split(tmp_path):
+    visdrone(tmp_path / "train", "1,1,5,5,1,1,0,0")
+    with pytest.raises(UserError, match="line 1"):
+        visdrone(tmp_path / "val", "1,1\n1,1,5,5,1,1,0,0")
+    for rows in ("1,1", "x"):
+        write(tmp_path / "val" / "annotations" / "a000.txt", rows)
+        with pytest.raises(UserError, match="line 1"):
+            open_dataset(tmp_path).for_training()
+    write(tmp_path / "val" / "annotations" / "a000.txt", "")
+    assert open_dataset(tmp_path).split().name == "val"
 
 
 def test_a_damaged_coco_file_is_not_passed_over(tmp_path):

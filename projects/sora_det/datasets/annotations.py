@@ -16,8 +16,8 @@ NO_CLASS = -1
 
 
 def fold(name: str) -> str:
-    """The form in which names are compared: without letter case, and however its accents are encoded."""
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+    """The form in which names are compared: without letter case, and however accents and spaces are encoded."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFKC", name).casefold()
 
 
 class Kind(IntEnum):

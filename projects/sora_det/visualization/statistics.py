@@ -99,10 +99,10 @@ def _percent(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 def _name_rows(axes: Axes, classes: Sequence[str], shown: np.ndarray) -> None:
-    """Each name gets its class's number too, which can be read even where no font has the name's script."""
+    """Names beyond ASCII get their class's number too, which can be read even where no font has their script."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     fonts = ["DejaVu Sans", *(font for font in _WIDE_FONTS if font in installed)]
-    names = [f"{classes[label][:_LONGEST_NAME]} ({label})" for label in shown]
+    names = [("" if classes[n].isascii() else f"#{n} ") + classes[n][:_LONGEST_NAME] for n in shown]
     axes.set_yticks(np.arange(len(shown)), names, parse_math=False, fontfamily=fonts)
     axes.set_ylim(len(shown) - 0.4, -0.6)
 

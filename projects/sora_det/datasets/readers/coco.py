@@ -27,6 +27,8 @@ MAX_JSON_BYTES = 8 << 30
 
 _REGION_NAME = re.compile(r"ignored([-_ ]regions?)?")
 _SURE_NAME = re.compile(r"instances|_annotations|.*\.coco$", re.IGNORECASE)
+# Outside strings: a trailing comma, or what Python writes for a missing altitude or the like.
+_LAX_JSON = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*)*"?)|,(?=\s*[]}])|NaN|-?Infinity')
 _OTHER_TASKS = re.compile(r"captions|person_keypoints|stuff|panoptic", re.IGNORECASE)
 
 
@@ -132,6 +134,12 @@ def _read_split(tree: Tree, name: str, path: str) -> Split:
 def _parse(path: str) -> _File:
     data = read_bytes(path, MAX_JSON_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
+        try:
+            return msgspec.json.decode(data, type=_File, strict=False)
+        except msgspec.DecodeError as error:
+            if "malformed" not in str(error):
+                raise
+        data = _LAX_JSON.sub(lambda match: match[1] or (b"" if match[0] == b"," else b"null"), data)
         return msgspec.json.decode(data, type=_File, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{path}: is not a COCO annotation file ({error}). Correct it, or give another.") from error
@@ -215,13 +223,17 @@ def _classes(categories: list[_Category], used: set[int]) -> tuple[dict[int, str
     return classes, labels
 
 
+def _may_hold_images(name: str) -> bool:
+    return bool(is_inner_folder(name) or IMAGE_FOLDER.fullmatch(name))
+
+
 def _find_images(tree: Tree, path: str, file_names: list[str]) -> list[str]:
     """The images' paths, in the likeliest folder that holds most of them. Others get the path where they should be."""
     here = os.path.dirname(path)
     tops = [here, os.path.dirname(here)] if LABEL_FOLDER.search(os.path.basename(here)) else [here]
     word = split_word(stem(path)) or next(filter(None, (split_word(os.path.basename(top)) for top in tops)), None)
-    folders = [each.path for top in tops for each in tree.walk(top, lambda n: IMAGE_FOLDER.search(n) or split_word(n))]
-    folders += [folder.path for folder in tree.folders]
+    folders = [each.path for top in tops for each in tree.walk(top, _may_hold_images)]
+    folders += [folder.path for folder in tree.folders] + [tree[here].prefix + name for name in tree[here].folders]
     # Splits often number their images alike, so another split's folder is never searched.
     words = {each: split_word(os.path.relpath(each, os.path.commonpath([each, here]))) for each in folders}
     folders = [each for each in words if word is None or words[each] in (None, word, "trainval")]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,10 +24,8 @@ _SPLIT_LISTS = ("train", "val", "valid", "validation", "trainval", "test")
 def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            data = file.read(1 << 16)
-            if len(data) < 1 << 16 or file.seek(0, 2) <= limit:
-                file.seek(len(data))
-                return data + file.read()
+            if os.fstat(file.fileno()).st_size <= limit:
+                return file.read()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
     raise UserError(f"{path}: is larger than the limit of {limit >> 20:,} MiB. Check that it is the right file.")
@@ -41,16 +41,18 @@ def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
 def read_lines(path: str) -> list[tuple[int, str]]:
     """The lines that are not blank, stripped, with their numbers."""
     lines = enumerate(read_text(path).splitlines(), 1)
-    return [(number, stripped) for number, line in lines if (stripped := line.strip(" \t\xa0,"))]
+    return [(number, stripped) for number, line in lines if (stripped := line.strip().rstrip(", \t"))]
 
 
-def first_row(paths: Sequence[str]) -> str:
-    """The first line that starts with a number in a few of these files, to tell their format by."""
-    for path in paths[:: len(paths) // 200 + 1]:
-        for line in read_start(path).splitlines()[:5]:
-            if line.lstrip(" \t-")[:1].isdigit():
-                return line.strip(" \t,")
-    return ""
+def look_like(paths: Sequence[str], row: re.Pattern[str]) -> bool:
+    """Whether most rows in a sample of these files match. A few bad rows thus cannot hide a folder from its reader."""
+    rows: list[str] = []
+    for path in paths[:: len(paths) // 1000 + 1]:
+        lines = (line.strip().rstrip(", \t") for line in read_start(path).splitlines()[:5])
+        rows += (line for line in lines if line.lstrip("-")[:1].isdigit())
+        if len(rows) >= 30:
+            break
+    return 2 * sum(bool(row.fullmatch(line)) for line in rows) >= max(len(rows), 1)
 
 
 def read_start(path: str) -> str:
@@ -71,7 +73,8 @@ def row_files(folder: Folder) -> list[str]:
 def class_list(folder: Folder) -> str | None:
     """The file in a folder that lists class names, one a line."""
     wanted = {folder.prefix.lower() + name for name in CLASS_LISTS}
-    return next((path for path in folder.files(".txt", ".names", ".labels") if path.lower() in wanted), None)
+    paths = folder.files(".txt", ".names", ".labels")
+    return next((path for path in paths if path.lower() in wanted and read_lines(path)), None)
 
 
 def split_lists(folder: Folder) -> dict[str, str]:

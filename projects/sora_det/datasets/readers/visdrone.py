@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from sora_det.common.boxes import from_xywh
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.datasets.index_cache import Columns, cached_columns
@@ -21,7 +20,7 @@ from sora_det.datasets.readers.layout import (
     rows_beyond,
     warn_about,
 )
-from sora_det.datasets.readers.text import first_row, numbers, read_rows, refuse_rows, row_files
+from sora_det.datasets.readers.text import look_like, numbers, read_rows, refuse_rows, row_files
 
 TITLE = "VisDrone"
 CLASSES = (
@@ -37,13 +36,19 @@ CLASSES = (
     "motor",
 )
 _REGION, _OTHERS = 0, 11
-_ROW = re.compile(r"-?[\d.]+(\s*,\s*-?[\d.]+){5,}")
+_ROW = re.compile(r"[-+\d.eE]+(\s*[,;]\s*[-+\d.eE]+){5,}")
 _SHIPPED_NAME = re.compile(r"visdrone.*det", re.IGNORECASE)
 
 
 def locate(tree: Tree) -> list[str]:
     """The folders of annotations, and the image folders of splits that have none."""
     found = tree.without_copies([folder.path for folder in tree.folders if _holds_annotations(tree, folder)])
+    if found:  # a split must not vanish because its files are all empty or all wrong
+        found += [
+            folder.path
+            for folder in tree.folders
+            if folder.name.lower() == "annotations" and folder.path not in found and row_files(folder)
+        ]
     paired = {folder.path for path in found for folder in _image_folders(tree, tree[path])}
     for folder in () if tree.file else tree.folders:
         if folder.images and folder.path not in paired and folder.name.lower() == "images":
@@ -64,7 +69,7 @@ def _holds_annotations(tree: Tree, folder: Folder) -> bool:
         return True
     # Result files have the same columns, so below the root only its name or its images mark a folder as ground truth.
     likely = not names or any(map(LABEL_FOLDER.search, names)) or folder.images
-    return bool(likely and _ROW.fullmatch(first_row(files)))
+    return bool(likely and look_like(files, _ROW))
 
 
 def _is_shipped(folder: Folder) -> bool:
@@ -92,7 +97,10 @@ def _read_split(tree: Tree, name: str, folders: list[Folder]) -> Split:
         warn_about([path for path in paths if not pairs[path]], "no annotation file, so taken to hold no objects")
     columns = cached_columns("visdrone", files, partial(_read_files, files))
     rows = columns["rows"]
-    score, category = rows[:, 4], rows[:, 5].astype(np.int64)
+    boxes = rows[:, :4].astype(np.float64)
+    for axis in (0, 1):  # in place: there can be millions of rows
+        boxes[:, 2 + axis] += rows[:, axis]
+    score, category = rows[:, 4], rows[:, 5].astype(np.uint8)
     kinds = np.full(len(rows), Kind.OBJECT, np.uint8)
     kinds[(score == 0) | (category == _OTHERS)] = Kind.FLAGGED
     kinds[category == _REGION] = Kind.REGION
@@ -104,7 +112,7 @@ def _read_split(tree: Tree, name: str, folders: list[Folder]) -> Split:
         paths=paths,
         shapes=np.zeros((len(paths), 2)),
         counts=counts_per_image([pairs[path] for path in paths], columns["counts"]),
-        boxes=from_xywh(rows[:, :4].astype(np.float64)),
+        boxes=boxes,
         labels=np.array([NO_CLASS, *range(len(CLASSES)), NO_CLASS])[category],
         kinds=kinds,
         labelled=bool(files),
@@ -121,7 +129,7 @@ def _read_files(files: list[str]) -> Columns:
         "has a score other than 0 or 1, as result files do. Give the ground truth as the data",
     )
     refuse(~np.isin(rows[:, 5], range(_OTHERS + 1)), "has a category outside 0 to 11. Correct the sixth number")
-    small = np.clip(rows, -32768, 32767).astype(np.int16)  # as shipped, and a quarter of the size to cache
+    small = rows.astype(np.int32)  # whole numbers, as shipped, take half the room in the cache
     return {"rows": small if np.array_equal(small, rows) else rows, "counts": columns["counts"]}
 
 

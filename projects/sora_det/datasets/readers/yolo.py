@@ -35,7 +35,7 @@ from sora_det.datasets.readers.layout import (
 )
 from sora_det.datasets.readers.text import (
     class_list,
-    first_row,
+    look_like,
     missing_image,
     numbers,
     read_lines,
@@ -47,12 +47,12 @@ from sora_det.datasets.readers.text import (
 from sora_det.datasets.readers.yolo_yaml import description_files, read_description
 
 TITLE = "YOLO"
-_ROW = re.compile(r"[\d.]+(\s+[-+\d.][-+\d.,eE]*){4,}")
+_ROW = re.compile(r"[-+\d.eE]+(\s+[-+\d.][-+\d.,eE]*){4,}")
 
 
 def locate(tree: Tree) -> list[str]:
     """The folders of labels."""
-    return [folder.path for folder in tree.folders if _ROW.fullmatch(first_row(tree.files(folder, ".txt")))]
+    return [folder.path for folder in tree.folders if look_like(tree.files(folder, ".txt"), _ROW)]
 
 
 def read(tree: Tree, found: list[str]) -> Layout:
@@ -98,8 +98,12 @@ def read_split(tree: Tree, name: str, paths: list[str], classes: tuple[str, ...]
     rows, counts = columns["rows"], counts_per_image(paired, columns["counts"])
     boxes = np.empty((len(rows), 4))
     for axis in (0, 1):
-        centres, halves, sides = rows[:, 1 + axis], rows[:, 3 + axis] / 2, np.repeat(shapes[:, 1 - axis], counts)
-        boxes[:, axis], boxes[:, 2 + axis] = (centres - halves) * sides, (centres + halves) * sides
+        low, high, sides = boxes[:, axis], boxes[:, 2 + axis], np.repeat(shapes[:, 1 - axis], counts)
+        np.divide(rows[:, 3 + axis], 2, out=high)  # in place: there can be millions of rows
+        np.subtract(rows[:, 1 + axis], high, out=low)
+        high += rows[:, 1 + axis]
+        low *= sides
+        high *= sides
     return build_split(
         name,
         "yolo",
@@ -147,13 +151,17 @@ def _label_files(tree: Tree, paths: list[str]) -> list[str | None]:
     given = os.path.join(tree.root, "")
     for place, images in groups.items():
         folder = tree[place]
-        twins = tree.twins(place, IMAGE_FOLDER, LABEL_FOLDER)
-        twins.sort(
-            key=lambda twin: (not twin.prefix.startswith(given), "labels" not in twin.path.lower().split(os.sep))
-        )
         inner = [tree[child]] if (child := folder.child("labels")) else []
-        files = next(filter(None, map(row_files, (*twins, folder, *inner))), [])
-        finder = Finder(files)
+        candidates = [*tree.twins(place, IMAGE_FOLDER, LABEL_FOLDER), folder, *inner]
+        candidates.sort(
+            key=lambda each: (not each.prefix.startswith(given), "labels" not in each.path.lower().split(os.sep))
+        )
+        for candidate in candidates:
+            finder = Finder(files := row_files(candidate))
+            if any(finder.find(stem(path)) for path in images):
+                break
+        else:
+            files = row_files(candidates[0])
         owners: dict[str, str] = {}
         for path in images:
             file = paired[path] = finder.find(stem(path))
