@@ -98,6 +98,7 @@ def yolo_plain(root, split, scenes):
     write_yolo(scenes[2:], root / "images" / split / "night", root / "labels" / split / "night")
     write(root / "classes.txt", "car\nvan\nbus\n")
     scenes[0].save(root / "sample_images")
+    write_yolo(scenes, root / "runs" / "val", root / "runs" / "val" / "labels")
 
 
 @layout("yolo")
@@ -267,6 +268,16 @@ def test_category_ids_are_each_splits_own(tmp_path):
     ids = {name: open_dataset(build(name, tmp_path / name)).split().category_ids for name in LAYOUTS}
     assert ids["visdrone"] == tuple(range(1, 11))
     assert (ids["yolo_yaml"], ids["voc_devkit"], ids["coco_2017"]) == ((0, 1, 2), (1, 2, 3), (7, 0, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "images"), [("instances_default", "images/default"), ("info_test-dev2017", "test2017")]
+)
+def test_coco_images_in_a_folder_of_another_name(tmp_path, name, images):
+    path = tmp_path / "annotations" / f"{name}.json"
+    write_coco(SCENES["val"], tmp_path / images, path)
+    for given in (tmp_path, path):
+        assert_holds(open_dataset(given).split(), SCENES["val"])
 
 
 def test_coco_never_borrows_another_splits_images(tmp_path):

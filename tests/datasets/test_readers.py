@@ -111,7 +111,7 @@ def test_yolo_without_names_or_with_stray_files(tmp_path, caplog):
     assert (split.classes, split.offsets.tolist()) == (("0", "1", "2"), [0, 1, 1])
     assert "lost.txt: no image" in caplog.text
     (tmp_path / "images" / "a000.png").write_bytes((tmp_path / "images" / "a001.jpg").read_bytes())
-    with pytest.raises(UserError, match="could label both"):
+    with pytest.raises(UserError, match=r"a000.jpg and .*a000.png"):
         open_dataset(tmp_path).split()
 
 

@@ -70,6 +70,13 @@ def test_too_little_to_train_on(tmp_path):
         visdrone(tmp_path, train=1).for_training()
 
 
+def test_val_is_not_trained_on_because_train_lost_its_labels(tmp_path):
+    visdrone(tmp_path, train=2, val=2)
+    shutil.rmtree(tmp_path / "train" / "annotations")
+    with pytest.raises(UserError, match="no image of the train split has annotations"):
+        open_dataset(tmp_path).for_training()
+
+
 def test_subset(tmp_path):
     scenes = make_scenes(5)
     split = yolo(tmp_path, scenes).split()

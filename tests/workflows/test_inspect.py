@@ -73,7 +73,7 @@ def test_a_bad_size(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("side", "long_side", "expected"),
-    [(20, 1000, ["suits"]), (8, 2000, ["100.0%", "`--size 1024` that is 0.0%"]), (6, 6000, ["100.0%", "`--tile 640`"])],
+    [(20, 1000, ["suits"]), (4, 1000, ["100.0%", "`--size 1024` that is 0.0%"]), (6, 6000, ["100.0%", "`--tile 640`"])],
 )
 def test_size_advice(side, long_side, expected):
     objects = Objects(np.zeros(1, int), np.zeros(1, int), np.array([[0.0, 0, side, 50]]), np.array([long_side]))

@@ -107,7 +107,7 @@ def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.nd
         if header.height * header.width > MAX_PIXELS:
             raise UserError(
                 f"{path}: has {header.width} x {header.height} pixels, and at most {MAX_PIXELS:,} are decoded at "
-                "once. Cut it into tiles or, to detect in it, save it as a TIFF, which is read by window."
+                "once. Cut it into tiles. Only `predict` takes larger images, and only as TIFF."
             )
         if header.format == "TIFF":
             return header, _decode_tiff(path, header)

@@ -120,6 +120,9 @@ class Dataset:
         return self.split(self.split_names[0])
 
     def _training_split(self, name: str | None) -> Split:
+        if "train" in self._readers and not self._labelled(name, "train"):
+            first = self.split("train").paths[0]
+            raise UserError(f"{first}: no image of the train split has annotations. Check that they were unpacked.")
         others = [each for each in self.split_names if each not in _ORDER]
         split = self._labelled(name, *(each for each in _ORDER[:3] if each in self._readers))
         if split is None and len(others) > 1:

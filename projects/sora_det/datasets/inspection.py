@@ -91,7 +91,7 @@ def split_problems(split: Split, objects: Objects, bad_images: list[str], size: 
     dropped, clipped = split.flaws()
     repeated, relabelled = _repeated_boxes(objects)
     small = objects.images[objects.short_sides(size) < LEAST_SIDE]
-    absent = np.setdiff1d(np.arange(len(split.classes)), objects.labels) if split.labelled else []
+    absent = np.flatnonzero((np.bincount(objects.labels, minlength=len(split.classes)) == 0) & split.labelled)
     problems = [
         listing("unusable_images", bad_images, "Images that stop training and testing"),
         in_images("duplicate_boxes", repeated, "Boxes that repeat another of the same class"),
@@ -146,11 +146,11 @@ def size_advice(objects: Sequence[Objects], size: int) -> list[str]:
         advice.append(
             f"With `--size {better}` that is {small(better):.1%}, for about {(better / size) ** 2:.1f} times the work."
         )
-    typical = int(np.median(long_sides))
-    if needed > _LARGEST_ADVISED_SIZE and typical > max(better, size):
+    typical = int(np.median(long_sides[own * size / long_sides < LEAST_SIDE]))
+    if typical >= 2 * size and (untouched := np.mean(own < LEAST_SIDE)) < small(size):
         advice.append(
-            f"The images are typically {typical} px long. At full resolution {np.mean(own < LEAST_SIDE):.1%} are "
-            f"that small, so test and predict in tiles: `--tile {size}`."
+            f"Their images are typically {typical} px long. At full resolution it is {untouched:.1%}: "
+            f"test and predict in tiles, with `--tile {size}`."
         )
     return advice
 

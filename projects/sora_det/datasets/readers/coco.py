@@ -29,6 +29,7 @@ _REGION_NAME = re.compile(r"ignored([-_ ]regions?)?")
 _SURE_NAME = re.compile(r"instances|_annotations|.*\.coco$", re.IGNORECASE)
 # Outside strings: a trailing comma, or what Python writes for a missing altitude or the like.
 _LAX_JSON = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*)*"?)|,(?=\s*[]}])|NaN|-?Infinity')
+_POOLS = {"train": "trainval", "val": "trainval", "test-dev": "test", "test-challenge": "test"}
 _OTHER_TASKS = re.compile(r"captions|person_keypoints|stuff|panoptic", re.IGNORECASE)
 
 
@@ -233,10 +234,11 @@ def _find_images(tree: Tree, path: str, file_names: list[str]) -> list[str]:
     tops = [here, os.path.dirname(here)] if LABEL_FOLDER.search(os.path.basename(here)) else [here]
     word = split_word(stem(path)) or next(filter(None, (split_word(os.path.basename(top)) for top in tops)), None)
     folders = [each.path for top in tops for each in tree.walk(top, _may_hold_images)]
-    folders += [folder.path for folder in tree.folders] + [tree[here].prefix + name for name in tree[here].folders]
+    folders += [folder.path for folder in tree.folders]
+    folders += [tree[each].prefix + name for each in folders if each not in tops[1:] for name in tree[each].folders]
     # Splits often number their images alike, so another split's folder is never searched.
     words = {each: split_word(os.path.relpath(each, os.path.commonpath([each, here]))) for each in folders}
-    folders = [each for each in words if word is None or words[each] in (None, word, "trainval")]
+    folders = [each for each in words if word is None or words[each] in (None, word, _POOLS.get(word))]
     folders.sort(key=lambda folder: (words[folder] != word, folder != here))
     flat = len({name.rpartition("/")[2] for name in file_names}) == len(file_names)
 

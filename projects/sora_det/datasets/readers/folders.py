@@ -22,6 +22,8 @@ UNNAMED = "all"
 IMAGE_FOLDER = re.compile(r"(image|img|jpe?g|photo|picture|frame|tile)s?(?![a-z])|^data$", re.IGNORECASE)
 LABEL_FOLDER = re.compile(r"annotation|label|^anns?$|^xmls?$|^gt$|bounding boxes", re.IGNORECASE)
 
+# What archives and disks add, and where detectors write results that look like labels.
+_PASSED_OVER = frozenset({"__MACOSX", "@eaDir", "lost+found", "runs", "work_dirs"})
 _INNER_NAMES = ("images", "jpegimages", "labels", "annotations", "horizontal bounding boxes", "imagesets", "main")
 _SPLIT_WORDS = re.compile(
     r"(?<![a-z])(?:(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)"
@@ -59,7 +61,7 @@ class Folder:
             with os.scandir(path) as entries:
                 for entry in entries:
                     name = entry.name
-                    if name[0] == "." or name in ("__MACOSX", "@eaDir", "lost+found"):
+                    if name[0] == "." or name in _PASSED_OVER:
                         continue
                     if entry.is_dir():
                         self.folders.append(name)

@@ -82,7 +82,7 @@ def read(tree: Tree, found: list[str]) -> Layout:
         groups.setdefault(name, []).extend(map(_Part, folders))
 
     first = tree.files(tree[found[0]], ".xml")[0]
-    lists = [path for place in (found[0], _base(found[0]), tree.root) if (path := class_list(tree[place]))]
+    lists = list(filter(None, (class_list(tree[place]) for place in (found[0], _base(found[0]), tree.root))))
     if lists:
         names = [name for _, name in read_lines(lists[0]) if fold(name).strip("_") not in ("background", "ignore")]
         format, classes = "voc", distinct_classes(names, lists[0])

@@ -61,7 +61,10 @@ def read(tree: Tree, found: list[str]) -> Layout:
     orphans = []
     for path in tree.without_copies(found):
         candidates = (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER), *_outer(tree, path))
-        if folder := next((each for each in candidates if each.images), None):
+        stems = list(map(stem, tree.files(tree[path], ".txt")))
+        if folder := next(
+            (each for each in candidates if each.images and any(map(each.image_finder.find, stems))), None
+        ):
             folders[folder.path] = folder
         else:
             orphans.append(path)
