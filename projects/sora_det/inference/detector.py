@@ -2,89 +2,230 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+import copy
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from sora_det.common.detections import Detections
-from sora_det.common.images import read_image, to_rgb8, value_range
-from sora_det.common.resize import fitted_shape, padded_shape, rescale_boxes, resize
+from sora_det.common.errors import UserError
+from sora_det.common.resize import PAD_MULTIPLE, Shape, rescale_boxes
+from sora_det.common.spec import MAX_SIZE, ModelSpec
+from sora_det.inference.ensemble import best_first, concatenate, joint_classes
+from sora_det.inference.merging import Merger
+from sora_det.inference.pixels import Source, open_source, open_sources, read_window
+from sora_det.inference.runtime import WeightsSource, open_runtimes
+from sora_det.inference.stages import batched, ordered_map
+from sora_det.inference.tiling import MIN_TILE, Window, plan_windows
+from sora_det.inference.views import Viewer
 from sora_det.inference.windows import Band, WindowReader
+
+if TYPE_CHECKING:
+    from sora_det.models.network import Network
+
+MIN_VOTE = 0.05
+"""Where several views vote on a score, boxes down to this take part even if `conf` is higher."""
+MAX_BATCH = 256
+MAX_DETECTIONS = 1_000_000
+
+_RESUME_ROWS = 2048
+
+
+class _Job(NamedTuple):
+    """One window of an image. `windows` are all of that image's."""
+
+    windows: list[Window]
+    place: int
+    pixels: np.ndarray | None
+
+    @property
+    def window(self) -> Window:
+        return self.windows[self.place]
 
 
 class Detector:
-    """Finds objects in paths, RGB arrays, PIL images and window readers."""
+    """Finds objects in images of any size.
 
-    def __init__(self, weights: Any = None, **options: Any) -> None:
-        from sora_det.models.weights import Weights, load_weights
+    >>> found = Detector()("photo.jpg")
+    >>> found.boxes, found.scores, found.names
 
-        weights = weights[0] if isinstance(weights, list | tuple) else weights
-        weights = weights if isinstance(weights, Weights) else load_weights(weights)
-        self._start(weights.build(), weights.spec, **options)
+    Args:
+        weights: a weights file or checkpoint, or a list of them for an ensemble. By default the bundled weights.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        size: the long side at which a whole image is seen. By default the one stored in the weights.
+        tile: "auto" cuts an image into tiles when shrinking it would lose small objects, and "off" never does.
+            A number always gives tiles of that side, seen at full resolution or, if `size` is given, at `size`.
+        conf: only scores above this are kept.
+        max_detections: the most boxes per image. By default the weights' limit, which for tiles grows with the area.
+        tta: also look at other sizes and at mirror images.
+        classifier: the file of a crop classifier that rescores the detections.
+        precision: "float32", "bfloat16" or "float16". By default the fastest that the device has.
+        batch: images or tiles per pass. By default what suits the device.
 
-    @classmethod
-    def from_network(cls, network: Any, spec: Any, **options: Any) -> Detector:
-        detector = cls.__new__(cls)
-        detector._start(network, spec, **options)
-        return detector
+    Attributes:
+        classes: the class names, which `Detections.labels` index.
+        size: the long side in use.
+        device: the device in use.
+    """
 
-    def _start(
+    def __init__(
         self,
-        network: Any,
-        spec: Any,
+        weights: WeightsSource | Sequence[WeightsSource] = None,
         *,
-        device: Any = None,
+        device: str | None = None,
         size: int | None = None,
         tile: str | int = "auto",
         conf: float = 0.25,
         max_detections: int | None = None,
         tta: bool = False,
-        classifier: Any = None,
+        classifier: str | os.PathLike[str] | None = None,
         precision: str | None = None,
         batch: int | None = None,
     ) -> None:
-        import torch
+        self._given_size = _whole_number("size", size, PAD_MULTIPLE, MAX_SIZE)
+        self._batch = _whole_number("batch", batch, 1, MAX_BATCH)
+        self._max_detections = _whole_number("max_detections", max_detections, 1, MAX_DETECTIONS)
+        if tile is None or (isinstance(tile, str) and tile not in ("auto", "off")):
+            raise UserError(f'tile {tile!r}: is unknown. Give "auto", "off" or the side of a tile in pixels.')
+        self._tile = _whole_number("tile", None if isinstance(tile, str) else tile, MIN_TILE, MAX_SIZE) or tile
+        if isinstance(conf, bool) or not isinstance(conf, Real) or not 0 <= conf <= 1:
+            raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
+        self._conf = float(conf)
 
-        from sora_det.models.fusion import fuse
-        from sora_det.models.precision import choose_device, fast_dtype
+        runtimes = open_runtimes(weights, device, precision)
+        sizes = [self._given_size or runtime.spec.preprocessing.size for runtime in runtimes]
+        self._lead = runtimes[sizes.index(max(sizes))]
+        self.size, self.device = max(sizes), self._lead.device
+        self.classes = joint_classes([runtime.spec.classes for runtime in runtimes])
+        rescorer = None
+        if classifier is not None:
+            from sora_det.inference.classifier import Rescorer
 
-        self.classes, self.size = spec.classes, size or spec.preprocessing.size
-        self.device = str(choose_device(device))
-        dtype = fast_dtype(choose_device(device)) if network.static else torch.float32
-        dtype = getattr(torch, precision) if precision else dtype
-        self._network = fuse(network).to(self.device, dtype, memory_format=torch.channels_last)
-        self._limits = conf, spec.nms_iou, max_detections or spec.max_detections
+            rescorer = Rescorer(classifier, self.classes, self._lead.spec.nms_iou, self.device, precision)
+        members = [(runtime, each / self.size) for runtime, each in zip(runtimes, sizes, strict=True)]
+        self._viewer = Viewer(members, self.classes, bool(tta), rescorer)
 
-    def __call__(self, source: Any) -> Any:
-        return list(self.stream(source)) if isinstance(source, list | tuple) else self._detect(source)
+    @classmethod
+    def from_network(
+        cls,
+        network: Network,
+        spec: ModelSpec,
+        *,
+        device: str | None = None,
+        precision: str | None = None,
+        **options: Any,
+    ) -> Detector:
+        """A detector on a copy of a network that is already built, fused or not. The options are the constructor's."""
+        from sora_det.inference.torch_runtime import TorchRuntime
 
-    def stream(self, sources: Iterable[Any]) -> Iterator[Detections]:
-        """One result per source, in order. A source that cannot be read raises at its turn and ends the stream."""
-        return map(self._detect, sources)
+        return cls(TorchRuntime(copy.deepcopy(network), spec, device, precision), precision=precision, **options)
 
-    def scan(self, reader: WindowReader, start: int = 0) -> Iterator[Band]:
-        """A huge image band by band, from the top. To resume, pass the last saved `Band.done` as `start`."""
-        if start < 1:
-            yield Band(self._detect(reader), 1, 1)
+    @overload
+    def __call__(self, source: Source) -> Detections: ...
+    @overload
+    def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
+    def __call__(self, source: Any) -> Detections | list[Detections]:
+        """The objects in a path, an RGB array, a PIL image or a `WindowReader`; for a list of them, a list."""
+        if isinstance(source, list | tuple):
+            return list(self.stream(source))
+        [found] = self.stream([source])
+        return found
 
-    def _detect(self, source: Any) -> Detections:
-        import torch
+    def stream(self, sources: Iterable[Source]) -> Iterator[Detections]:
+        """One result per source, in order, while the next few are read and run.
 
-        from sora_det.models.decode import Candidates, suppress
+        `sources` is drawn from in the caller's thread. An array or reader is finished with before the next source
+        is drawn. A source that cannot be read raises at its turn, after all earlier results, and ends the stream.
+        """
+        if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable):
+            raise UserError(f"stream takes several sources, not a {type(sources).__name__}. Put it in a list.")
+        readers = open_sources(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
+        return self._images(job for reader in readers for job in _jobs(reader, self._plan(reader.shape)))
 
-        if isinstance(source, WindowReader):
-            source = source.read(0, 0, *source.shape)
-            if source is None:
-                return Detections.empty(self.classes)
-        image = read_image(source) if isinstance(source, str | Path) else np.asarray(source)
-        image = to_rgb8(image, value_range(image))
-        fitted = fitted_shape(image.shape[:2], self.size)
-        canvas = np.full((1, *padded_shape(fitted), 3), 114, np.uint8)
-        canvas[0, : fitted[0], : fitted[1]] = resize(image, fitted)
-        with torch.inference_mode():
-            found = self._network.candidates(torch.from_numpy(canvas).to(self.device).permute(0, 3, 1, 2), 10000)
-            kept = suppress(Candidates(*(column[0] for column in found)), *self._limits)
-        boxes, scores, labels = (column.cpu().numpy() for column in kept)
-        return Detections(rescale_boxes(boxes, fitted, image.shape[:2]), scores, labels, self.classes)
+    def scan(self, source: Source, start: int = 0) -> Iterator[Band]:
+        """A huge image band by band, from the top, so that results can be saved and progress shown on the way.
+
+        To go on after a stop, pass the last saved `Band.done` as `start`, with the same options. The bands that
+        follow are those of an unbroken scan. Only a strip above the stop is looked at again.
+        """
+        if self._max_detections:
+            raise UserError("max_detections: a scan gives boxes before it has seen them all. Leave the limit out.")
+        reader = open_source(source)
+        windows = self._plan(reader.shape)
+        tops = sorted({window.top for window in windows})
+        if not 0 <= start <= len(tops):
+            raise UserError(f"start {start}: this scan has {len(tops)} steps. Resume with the options it began with.")
+        if start == len(tops):
+            return
+        # The boxes that were waiting at the stop come back by running the windows that reach down to near it.
+        jobs = _jobs(reader, windows, skip_above=tops[start] - _RESUME_ROWS)
+        for done, (found, _) in enumerate(self._bands(jobs), 1):
+            if done > start:
+                yield Band(found, done, len(tops))
+
+    def _plan(self, shape: Shape) -> list[Window]:
+        return plan_windows(shape, self.size, self._tile, self._given_size)
+
+    def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
+        bands = []
+        for found, is_last in self._bands(jobs):
+            bands.append(found)
+            if is_last:
+                yield best_first(concatenate(bands, self.classes))[: self._max_detections]
+                bands = []
+
+    def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:
+        """What is finished after each row of windows, and whether that row is its image's last."""
+        batches = batched(jobs, _kind, lambda job: self._batch or self._lead.batch_size(job.window.shape))
+        for results in ordered_map(self._look, batches, self._lead.lanes, self._lead.enter_lane):
+            for (windows, place, _), found in results:
+                following = windows[place + 1].top if place + 1 < len(windows) else math.inf
+                if len(windows) > 1:
+                    if place == 0:
+                        merger = Merger(windows, self.classes)
+                    merger.add(windows[place], found)
+                    if following == windows[place].top:
+                        continue
+                    found = merger.finish(following)
+                yield found[found.scores > self._conf], following == math.inf
+
+    def _look(self, jobs: list[_Job]) -> list[tuple[_Job, Detections]]:
+        window, images = jobs[0].window, [job.pixels for job in jobs if job.pixels is not None]
+        if not images:
+            return [(job, Detections.empty(self.classes)) for job in jobs]
+        votes = self._viewer.votes or len(jobs[0].windows) > 1
+        results = self._viewer.look(
+            images, window.shape, min(self._conf, MIN_VOTE) if votes else self._conf, self._limit(window)
+        )
+        read, whole = images[0].shape[:2], (window.height, window.width)
+        results = [replace(found, boxes=rescale_boxes(found.boxes, read, whole)) for found in results]
+        return [(job._replace(pixels=None), found) for job, found in zip(jobs, results, strict=True)]
+
+    def _limit(self, window: Window) -> int:
+        """The weights' limit holds for a square of side `size`; a larger tile gets as many boxes per pixel."""
+        spec = self._lead.spec
+        frames = window.shape[0] * window.shape[1] / self.size**2
+        return self._max_detections or math.ceil(spec.max_detections * max(frames, 1))
+
+
+def _jobs(reader: WindowReader, windows: list[Window], skip_above: int = 0) -> Iterator[_Job]:
+    for place, window in enumerate(windows):
+        yield _Job(windows, place, read_window(reader, window) if window.top + window.height > skip_above else None)
+
+
+def _kind(job: _Job) -> object:
+    """What the jobs of one batch have in common."""
+    return job.window[2:5], len(job.windows) > 1, None if job.pixels is None else job.pixels.shape
+
+
+def _whole_number(name: str, value: object, least: int, most: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise UserError(f"{name} {value!r}: is out of range. Give a whole number from {least} to {most:,}.")
+    return int(value)

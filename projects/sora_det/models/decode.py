@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from sora_det.common.nms import nms
 from sora_det.models.head import Predictions, decode_boxes
 
 MAX_CANDIDATES = 30_000
@@ -31,8 +34,8 @@ def top_candidates(predictions: Predictions, limit: int) -> Candidates:
 
 def suppress(candidates: Candidates, min_score: float, iou: float, limit: int) -> Candidates:
     """Class-wise NMS on one image's candidates."""
-    from torchvision.ops import batched_nms
-
-    boxes, scores, labels = (column[candidates.scores > min_score] for column in candidates)
-    keep = batched_nms(boxes, scores, labels, iou)[:limit]
-    return Candidates(boxes[keep], scores[keep], labels[keep])
+    boxes, scores, labels = (column.detach().cpu().numpy() for column in candidates)
+    order = np.flatnonzero(scores > min_score)
+    order = order[np.argsort(-scores[order], kind="stable")]
+    keep = torch.from_numpy(order[nms(boxes[order], labels[order], iou, limit)]).to(candidates.scores.device)
+    return Candidates(*(column[keep] for column in candidates))

@@ -1,0 +1,70 @@
+"""Replaying a whole pass as one CUDA graph. Launched one by one, its hundreds of small kernels leave a GPU idle."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pass = Callable[[Tensor], Tensor]
+
+MAX_SHAPES = 32
+EAGER_RUNS = 2
+"""A shape is captured once it has come this often, so that a folder of odd sizes pays for no captures."""
+
+
+@dataclass
+class _Entry:
+    work: Pass
+    runs: int = 0
+    replay: Pass | None = None
+
+
+class GraphCache:
+    """Runs passes on a device, and keeps a graph for each of the latest shapes that recur. For one thread at a time."""
+
+    def __init__(self, device: torch.device, *, capture: bool) -> None:
+        self._device, self._capturing = device, capture
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+
+    def run(self, key: Hashable, prepare: Callable[[], Pass], batch: Tensor) -> Tensor:
+        """The result, on the host, of the pass that `prepare` makes. One key and shape always mean the same pass."""
+        key = (key, batch.shape)
+        entry = self._entries[key] = self._entries.pop(key, None) or _Entry(prepare())
+        if len(self._entries) > MAX_SHAPES:
+            self._entries.popitem(last=False)
+        if self._capturing and entry.runs == EAGER_RUNS:
+            entry.replay = self._capture(entry.work, batch.to(self._device, copy=True))
+        entry.runs += 1
+        result = entry.replay(batch) if entry.replay else entry.work(batch.to(self._device, non_blocking=True))
+        return result.to("cpu", copy=True)
+
+    def _capture(self, work: Pass, slot: Tensor) -> Pass:
+        # Graphs may share their memory, because each one's result is copied out before the next one runs.
+        shared = next((entry.replay for entry in self._entries.values() if entry.replay), None)
+        return _Graph(work, slot, shared.graph.pool() if isinstance(shared, _Graph) else None)
+
+
+class _Graph:
+    def __init__(self, work: Pass, slot: Tensor, pool: Any) -> None:
+        self._slot = slot
+        with torch.cuda.device(slot.device):
+            self.graph = torch.cuda.CUDAGraph()
+            stream = torch.cuda.Stream()
+            # Libraries set themselves up per thread and stream, which they may not do during a capture.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                work(slot)
+            torch.cuda.current_stream().wait_stream(stream)
+            with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self._result = work(slot)
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        with torch.cuda.device(self._slot.device):
+            self._slot.copy_(batch, non_blocking=True)
+            self.graph.replay()
+        return self._result

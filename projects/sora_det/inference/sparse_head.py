@@ -1,0 +1,116 @@
+"""Running the head's box branch only where the class branch finds something.
+
+Few cells hold an object, so this saves nearly all of the branch: a seventh of SORA-DET's arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sora_det.models.decode import Candidates
+from sora_det.models.head import DFLHead, decode_boxes
+from sora_det.models.network import Network, OneStageNetwork
+
+# Cells are multiplied this many at a time: one kernel then serves every image, and its input stays in the cache.
+_CHUNK = 256
+_AROUND = np.array([(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1)]).T
+
+
+class SparseHeadNetwork:
+    """Gives the candidates of a fused network on the CPU. The head's last layers run in float32."""
+
+    def __init__(self, network: Network) -> None:
+        assert isinstance(network, OneStageNetwork)
+        head = network.head
+        self._network = network
+        self._box = [_BoxBranch(*level) for level in zip(head.box, head.strides, strict=True)]
+        self._last = [_as_matrix(branch[2], torch.float32) for branch in head.cls]  # type: ignore[index]
+
+    @staticmethod
+    def fits(network: Network) -> bool:
+        """A subclass may compute anything, so only the very classes do."""
+        return type(network) is OneStageNetwork and type(network.head) is DFLHead
+
+    def candidates(self, images: Tensor, min_score: float, limit: int) -> list[Candidates]:
+        """Each image's best `limit` candidates, less those that are clearly below `min_score`."""
+        network = self._network
+        maps = network.neck(network.backbone(network.normalise(images)))
+        levels = [
+            F.linear(_cells(branch[1](branch[0](x))).float(), *last)  # type: ignore[index]
+            for x, branch, last in zip(maps, network.head.cls, self._last, strict=True)
+        ]
+        min_logit = math.log(min_score / (1 - min_score)) - 1e-3 if 0 < min_score < 1 else -math.inf
+        return [
+            self._decode([x[image] for x in maps], logits.numpy(), min_logit, limit)
+            for image, logits in enumerate(torch.cat(levels, 1))
+        ]
+
+    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_logit: float, limit: int) -> Candidates:
+        logits = class_logits.ravel()
+        picked = np.flatnonzero(~(logits < min_logit))
+        if len(picked) > limit:
+            picked = np.sort(picked[np.argpartition(-logits[picked], limit)[:limit]])
+        picked = picked[np.argsort(-logits[picked], kind="stable")]
+        anchors, labels = np.divmod(picked, class_logits.shape[1])
+        anchors, places = np.unique(anchors, return_inverse=True)
+        starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)])
+        by_level = np.split(anchors, np.searchsorted(anchors, starts[1:-1]))
+        boxes = [box(x, cells - start) for box, x, cells, start in zip(self._box, maps, by_level, starts, strict=False)]
+        scores = torch.from_numpy(logits[picked]).sigmoid()
+        return Candidates(torch.cat(boxes)[torch.from_numpy(places)], scores, torch.from_numpy(labels))
+
+
+class _BoxBranch:
+    def __init__(self, branch: nn.Module, stride: int) -> None:
+        first, second, last = branch.children()
+        self._first, self._second, self._last = (
+            _as_matrix(first.conv),
+            _as_matrix(second.conv),
+            _as_matrix(last, torch.float32),
+        )  # type: ignore[arg-type]
+        self._stride = stride
+
+    def __call__(self, level: Tensor, cells: np.ndarray) -> Tensor:
+        """float32 `(N, 4)` boxes at these cells, numbered row by row, of a `(C, H, W)` map."""
+        if not len(cells):
+            return torch.zeros(0, 4)
+        height, width = level.shape[1:]
+        around, outside = _neighbours(cells, height, width)
+        needed, places = np.unique(around, return_inverse=True)
+        hidden = _convolve(_cells(level), *_neighbours(needed, height, width), *self._first)
+        hidden = _convolve(hidden, places.reshape(around.shape), outside, *self._second)
+        anchors = np.stack([cells % width + 0.5, cells // width + 0.5, np.ones(len(cells))], 1) * self._stride
+        return decode_boxes(F.linear(hidden.float(), *self._last), torch.from_numpy(anchors).float())
+
+
+def _cells(maps: Tensor) -> Tensor:
+    """`(..., C, H, W)` as `(..., H * W, C)`."""
+    return maps.movedim(-3, -1).flatten(-3, -2)
+
+
+def _as_matrix(conv: nn.Conv2d, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    assert conv.bias is not None
+    return conv.weight.permute(0, 2, 3, 1).flatten(1).to(dtype), conv.bias.to(dtype)
+
+
+def _neighbours(cells: np.ndarray, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """`(N, 9)` each: the 3x3 cells around each cell, and which of them are padding. Those name the cell itself."""
+    rows, columns = cells[:, None] // width + _AROUND[0], cells[:, None] % width + _AROUND[1]
+    outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
+    return np.where(outside, cells[:, None], rows * width + columns), outside
+
+
+def _convolve(features: Tensor, around: np.ndarray, outside: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
+    """A 3x3 convolution and SiLU at N cells, from the `(N, 9)` rows of `features` around them."""
+    spare = ((0, -len(around) % _CHUNK), (0, 0))
+    outputs = []
+    for rows, padding in zip(*(np.pad(each, spare).reshape(-1, 9 * _CHUNK) for each in (around, outside)), strict=True):
+        patches = features.index_select(0, torch.from_numpy(rows))
+        patches.index_fill_(0, torch.from_numpy(np.flatnonzero(padding)), 0)
+        outputs.append(F.linear(patches.view(_CHUNK, -1), weight, bias))
+    return F.silu(torch.cat(outputs)[: len(around)], inplace=True)
