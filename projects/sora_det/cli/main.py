@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -39,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Parse, call `args.run`, and turn a user's mistake into one message and an exit status."""
     args = parser.parse_args(argv)
+    logger, notices = logging.getLogger("sora_det"), _Notices()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notices)
     try:
         return args.run(args) or 0
     except UserError as error:
@@ -47,3 +51,18 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 130
+    finally:
+        logger.removeHandler(notices)
+
+
+class _Notices(logging.StreamHandler):  # type: ignore[type-arg]
+    """Prints each message once: training opens its data several times, and scores it every epoch."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stderr)
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self._shown:
+            self._shown.add(record.getMessage())
+            super().emit(record)

@@ -1,4 +1,4 @@
-"""Backbones. Each takes `(B, 3, H, W)` and returns C2 to C5, at strides 4 to 32, with their widths in `out_channels`."""
+"""Backbones. Each turns `(B, 3, H, W)` into C2 to C5, at strides 4 to 32, whose widths are in `out_channels`."""
 
 from __future__ import annotations
 

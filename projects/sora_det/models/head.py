@@ -36,11 +36,11 @@ class DFLHead(nn.Module):
         self.num_classes = num_classes
         self.strides = tuple(strides)
         box_width = max(4 * BINS, in_channels[0] // 4)
-        class_width = max(in_channels[0], min(num_classes, 100))
+        self.class_width = max(in_channels[0], min(num_classes, 100))
         self.box = nn.ModuleList(_branch(c, box_width, 4 * BINS, 1.0) for c in in_channels)
         # The prior is five objects per level in a 640 px image.
         self.cls = nn.ModuleList(
-            _branch(c, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            _branch(c, self.class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
             for c, stride in zip(in_channels, strides, strict=True)
         )
 

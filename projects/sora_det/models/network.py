@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,8 +34,8 @@ class Network(nn.Module, ABC):
     def candidates(self, images: Tensor, limit: int) -> Candidates:
         """Each image's best detections before NMS, `limit` at most. Padding, if any, has score 0."""
 
-    def class_layers(self) -> list[str]:
-        """The names of the modules whose weights belong to particular classes."""
+    def class_layers(self, other: Mapping[str, Tensor]) -> list[str]:
+        """The modules that cannot be taken from `other`, the state of this architecture for other classes."""
         return []
 
     def normalise(self, images: Tensor) -> Tensor:
@@ -85,9 +85,15 @@ class OneStageNetwork(Network):
             terms["loss_aux"] = self.auxiliary_weight * total_loss(side)
         return terms
 
-    def class_layers(self) -> list[str]:
-        heads = [(name, head) for name, head in self.named_children() if isinstance(head, DFLHead)]
-        return [f"{name}.cls.{level}.2" for name, head in heads for level in range(len(head.strides))]
+    def class_layers(self, other: Mapping[str, Tensor]) -> list[str]:
+        """Each level's last convolution; with very many classes the branch is wider, and then all of it."""
+        layers = []
+        for name, head in self.named_children():
+            if isinstance(head, DFLHead):
+                width = other.get(f"{name}.cls.0.0.bn.weight")
+                last = "" if width is not None and len(width) != head.class_width else ".2"
+                layers += [f"{name}.cls.{level}{last}" for level in range(len(head.strides))]
+        return layers
 
     def drop_training_parts(self) -> None:
         self.auxiliary = self.auxiliary_head = None

@@ -1,0 +1,38 @@
+"""`sora-det train` and tools/train.py."""
+
+from __future__ import annotations
+
+import argparse
+
+from sora_det.cli.options import add_device, add_runner_options, cfg_options, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_visdrone")
+    parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped; the classes come from it")
+    parser.add_argument("--work-dir", metavar="D", help="for the weights and the report (default: work_dirs/CONFIG)")
+    parser.add_argument("--epochs", type=positive, metavar="N")
+    parser.add_argument("--batch", type=positive, metavar="N", help="images per iteration and process")
+    parser.add_argument("--size", type=positive, metavar="N", help="the input's side, a multiple of 32")
+    parser.add_argument(
+        "--weights", nargs="?", const="bundled", metavar="W", help="fine-tune these weights; alone, the bundled ones"
+    )
+    parser.add_argument(
+        "--resume", nargs="?", const=True, default=False, metavar="CHECKPOINT", help="go on with a stopped run"
+    )
+    parser.add_argument("--verbose", action="store_true", help="also print mmengine's log")
+    add_device(parser)
+    add_runner_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from sora_det.workflows.train import train
+
+    names = ("work_dir", "epochs", "batch", "size", "weights", "device", "launcher", "verbose")
+    train(
+        args.config,
+        args.data,
+        resume=True if args.resume == "auto" else args.resume,
+        options=cfg_options(args),
+        **{name: getattr(args, name) for name in names},
+    )

@@ -1,0 +1,41 @@
+"""mmengine's launcher assumes a GPU for every process, and chooses its device once, on import."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+
+import torch
+from mmengine.device import utils as device_utils
+from torch import distributed
+
+from sora_det.common.errors import UserError
+
+
+def use_device(device: torch.device) -> None:
+    """Make the Runner put the model on `device`."""
+    device_utils.DEVICE = device.type
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def read_launcher(launcher: str) -> tuple[int, int]:
+    """This process's rank on its machine, and the number of processes. Slurm's variables become torchrun's."""
+    env = os.environ
+    if launcher == "slurm":
+        if "SLURM_PROCID" not in env:
+            raise UserError("--launcher slurm: this is not a Slurm task. Start it with tools/slurm_train.sh.")
+        env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=env["SLURM_NTASKS"])
+        env.setdefault("MASTER_PORT", "29500")
+        if "MASTER_ADDR" not in env:
+            hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_NODELIST"]], text=True)
+            env["MASTER_ADDR"] = hosts.split()[0]
+    elif launcher == "pytorch" and "WORLD_SIZE" not in env:
+        raise UserError("--launcher pytorch: torchrun did not start this process. Use tools/dist_train.sh.")
+    return int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1))
+
+
+def join_processes(device: torch.device) -> None:
+    """Form the process group before the Runner would, with a backend that suits the device."""
+    if not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -1,0 +1,175 @@
+"""Data sets and the sampler, as the Runner builds them."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from mmengine.dataset import Compose
+from mmengine.dist import all_gather_object, barrier, get_dist_info
+from torch import Tensor
+from torch.utils.data import Dataset, Sampler
+
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import Split
+from sora_det.datasets.dataset import check_images, open_dataset
+from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
+from sora_det.models.targets import Truth
+
+logger = logging.getLogger("sora_det")
+
+
+class AerialDataset(Dataset[Any]):
+    """One split of a data set in any format that we read. Its items are MMDetection's, for any of its pipelines.
+
+    Args:
+        data_root: the data set as it is shipped.
+        split: a split's name; by default the one to score.
+        roles: the splits to `train` and to `val`idate on, each None for the data's own. With it, `split` is one
+            of those two words, and data without a validation split has one held out.
+        classes: the order of the labels; by default the data's.
+        test_mode: puts the `Split` in `metainfo`, for `AerialMetric`.
+        lazy_init: opens no file until an item is needed.
+    """
+
+    def __init__(
+        self,
+        data_root: str,
+        split: str | None = None,
+        roles: Mapping[str, str | None] | None = None,
+        classes: Sequence[str] | None = None,
+        pipeline: Sequence[Any] = (),
+        test_mode: bool = False,
+        lazy_init: bool = False,
+    ) -> None:
+        self._source = data_root, split, roles, classes
+        self._transforms, self.test_mode = pipeline, test_mode
+        if not lazy_init:
+            self.full_init()
+
+    def full_init(self) -> None:
+        if hasattr(self, "split"):
+            return
+        data_root, name, roles, classes = self._source
+        data = open_dataset(data_root)
+        split = data.split(name) if roles is None else data.for_training(**roles)[("train", "val").index(str(name))]
+        self.split: Split = split if classes is None else split.with_classes(classes)
+        check_images(self.split)
+
+    @property
+    def metainfo(self) -> dict[str, Any]:
+        if not hasattr(self, "split"):
+            return {"palette": "random"}
+        return {"classes": self.split.classes, **({"split": self.split} if self.test_mode else {})}
+
+    @cached_property
+    def pipeline(self) -> Compose:
+        return Compose(list(self._transforms))
+
+    def get_data_info(self, index: int) -> dict[str, Any]:
+        self.full_init()
+        split = self.split
+        boxes, labels = split.objects(index)
+        rows = [(box, label, 0) for box, label in zip(boxes.tolist(), labels.tolist(), strict=True)]
+        rows += [(box, 0, 1) for box in split.ignored(index).tolist()]
+        height, width = split.shapes[index].tolist()
+        return {
+            "img_id": split.image_ids[index],
+            "img_path": split.paths[index],
+            "height": height,
+            "width": width,
+            "instances": [{"bbox": box, "bbox_label": label, "ignore_flag": flag} for box, label, flag in rows],
+        }
+
+    def __len__(self) -> int:
+        self.full_init()
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.pipeline(self.get_data_info(index))
+
+
+class AerialTrainingSet(AerialDataset):
+    """The training split on the fast path: cached images and our augmentation instead of a pipeline.
+
+    Args:
+        size, classes: `TrainLoop` gives the model's.
+        augmentation: the fields of `Augmentation`.
+        cache_gib: the most memory that decoded images take on each machine; by default half of what is free.
+    """
+
+    def __init__(
+        self,
+        data_root: str,
+        size: int,
+        classes: Sequence[str] | None = None,
+        roles: Mapping[str, str | None] | None = None,
+        augmentation: Mapping[str, Any] | None = None,
+        cache_gib: float | None = None,
+    ) -> None:
+        try:
+            settings = Augmentation(size=size, **(augmentation or {}))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The augmentation cannot be used: {error}.") from error
+        super().__init__(data_root, "train", roles or {}, classes)
+        images = _machine_cache(self.split, size, None if cache_gib is None else int(cache_gib * 2**30))
+        if images.held < len(self.split):
+            logger.warning(
+                "%d of %d images fit in the cache; all would take %.1f GiB. The rest are decoded at every use.",
+                *(images.held, len(self.split), images.needed / 2**30),
+            )
+        self.samples = TrainingSet(self.split, settings, images)
+
+    def __getitem__(self, draw: Draw) -> Sample:  # type: ignore[override]
+        return self.samples[draw]
+
+
+def _machine_cache(split: Split, size: int, budget: int | None) -> ImageCache:
+    """Every rank makes a cache, which costs nothing while it is empty, and then joins the first on its machine."""
+    own = ImageCache(split, size, budget)
+    addresses = dict(reversed(all_gather_object((socket.gethostname(), own.address))))
+    first = addresses[socket.gethostname()]
+    try:
+        shared = own if first == own.address else ImageCache(split, size, join=first)
+    except OSError:  # ranks in separate containers on one host
+        shared = own
+    barrier()
+    return shared
+
+
+class Batch(NamedTuple):
+    """uint8 `(B, 3, H, W)` RGB images with the channels last, and each one's ground truth."""
+
+    images: Tensor
+    truths: list[Truth]
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    images = torch.from_numpy(np.stack([sample.image for sample in samples])).permute(0, 3, 1, 2)
+    return Batch(images, [Truth(*sample[1:]) for sample in samples])
+
+
+class DrawSampler(Sampler[Draw]):
+    """This process's share of each epoch's shuffled draws, rounded up so that every batch is whole."""
+
+    def __init__(self, dataset: AerialTrainingSet, seed: int, batch_size: int, epochs: int) -> None:
+        self.rank, self.world_size = get_dist_info()
+        self.total = len(dataset) + -len(dataset) % (batch_size * self.world_size)
+        self.images, self.seed, self.epochs, self.epoch = len(dataset), seed, epochs, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.total // self.world_size
+
+    def __iter__(self) -> Iterator[Draw]:
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.images)
+        indices = np.resize(order, self.total) + np.arange(self.total) // self.images * self.images
+        return (Draw(self.epoch, i, self.seed, self.epochs) for i in indices[self.rank :: self.world_size].tolist())

@@ -1,0 +1,152 @@
+"""The Runner's loops, with everything that waits for the device taken off the hot path."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+import torch
+from mmengine.dist import get_rank, get_world_size, is_main_process
+from mmengine.runner import EpochBasedTrainLoop, Runner, TestLoop, ValLoop
+from torch import Tensor
+
+from sora_det.common.progress import progress
+from sora_det.engine.average import statistics
+from sora_det.engine.data import DrawSampler, collate
+from sora_det.engine.parallel import average_over_processes, unwrap
+
+
+class TrainLoop(EpochBasedTrainLoop):
+    """Epochs over an `AerialTrainingSet`, for which it supplies the sampler, the collation and the workers.
+
+    Hooks get the mean loss terms every `log_interval` iterations and None in between. After each epoch and its
+    validation, a row joins `history` and hooks get `after_epoch_end`.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        dataloader: Mapping[str, Any],
+        max_epochs: int,
+        val_interval: int = 1,
+        log_interval: int = 50,
+    ) -> None:
+        super().__init__(runner, _complete(dataloader, runner, max_epochs), max_epochs, val_interval=val_interval)
+        self.log_interval = log_interval
+        self.history: list[dict[str, float]] = []
+        self._pending: list[Tensor] = []
+        self._rows: list[Tensor] = []
+
+    def run(self) -> torch.nn.Module:
+        runner = self.runner
+        runner.call_hook("before_train")
+        start = time.monotonic() - (60 * self.history[-1]["minutes"] if self.history else 0)
+        while self._epoch < self._max_epochs and not self.stop_training:
+            steps = runner.optim_wrapper.steps
+            self.run_epoch()
+            last = self._epoch == self._max_epochs
+            if last and runner.optim_wrapper.steps == steps:
+                raise runner.optim_wrapper.diverged()
+            row = {"epoch": self._epoch, "lr": runner.optim_wrapper.get_lr()["lr"][0], **self._means(self._rows)}
+            if runner.val_loop is not None and (last or self._epoch % self.val_interval == 0):
+                row |= {name.rpartition("/")[2]: value for name, value in runner.val_loop.run().items()}
+            self.history.append({**row, "minutes": (time.monotonic() - start) / 60})
+            runner.call_hook("after_epoch_end")
+        runner.call_hook("after_train")
+        return runner.model
+
+    def run_epoch(self) -> None:
+        runner, self._rows = self.runner, []
+        runner.call_hook("before_train_epoch")
+        runner.model.train()
+        batches = iter(self.dataloader)
+        # Seeded afresh, after the loader has drawn from it, so that a resumed run gets the same numbers.
+        torch.manual_seed((runner.seed + self._epoch) * get_world_size() + get_rank())
+        label = f"Epoch {self._epoch + 1}/{self._max_epochs}"
+        shown = progress(batches, label, total=len(self.dataloader), unit="batch") if is_main_process() else batches
+        for index, batch in enumerate(shown):
+            self.run_iter(index, batch)
+        # Each process has gathered its own batch-norm statistics.
+        model = unwrap(runner.model)
+        average_over_processes(statistics(model) + (statistics(model.average.network) if model.average else []))
+        runner.call_hook("after_train_epoch")
+        self._epoch += 1
+
+    def run_iter(self, idx: int, data_batch: Any) -> None:
+        runner = self.runner
+        runner.call_hook("before_train_iter", batch_idx=idx, data_batch=data_batch)
+        terms = runner.model.train_step(data_batch, optim_wrapper=runner.optim_wrapper)
+        self._names = list(terms)
+        self._pending.append(torch.stack([value.float().reshape(()) for value in terms.values()]))
+        outputs = None
+        if (idx + 1) % self.log_interval == 0 or idx + 1 == len(self.dataloader):
+            outputs = self._means(self._pending)
+            self._rows += self._pending
+            self._pending = []
+        runner.call_hook("after_train_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
+        self._iter += 1
+
+    def _means(self, rows: list[Tensor]) -> dict[str, float]:
+        """Over the finite iterations, with losses per image."""
+        table = torch.stack(rows).cpu()
+        means = dict(zip(self._names, table[table.isfinite().all(1)].mean(0).tolist(), strict=True))
+        losses = {name: value / self.dataloader.batch_size for name, value in means.items() if "loss" in name}
+        return {"loss": sum(losses.values()), **means, **losses}
+
+
+def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int) -> dict[str, Any]:
+    model = unwrap(runner.model)
+    on_gpu = next(model.parameters()).is_cuda
+    # On a CPU a sample costs about a hundredth of its training step, and a worker would only take a core away.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    spare = cores // min(get_world_size(), max(1, torch.cuda.device_count())) - 1
+    workers = loader.get("num_workers", min(12, max(1, spare)) if on_gpu else 0)
+    return {
+        "sampler": {"type": DrawSampler, "batch_size": loader["batch_size"], "epochs": epochs},
+        "collate_fn": collate,
+        "num_workers": workers,
+        "persistent_workers": workers > 0,
+        "pin_memory": on_gpu,
+        **loader,
+        "dataset": {"size": model.spec.preprocessing.size, "classes": model.spec.classes, **loader["dataset"]},
+    }
+
+
+def _detect_and_score(loop: Any, mode: str) -> dict[str, float]:
+    """Stream this process's share of the files through the deployed `Detector`, which reads them as `predict` does."""
+    runner, split = loop.runner, loop.dataloader.dataset.split
+    runner.call_hook(f"before_{mode}")
+    runner.call_hook(f"before_{mode}_epoch")
+    runner.model.eval()
+    model = unwrap(runner.model)
+    indices = range(get_rank(), len(split), get_world_size())
+    results = model.deployed.stream(split.paths[index] for index in indices)
+    shown = progress(indices, "Detecting") if is_main_process() else indices
+    for position, (index, found) in enumerate(zip(shown, results, strict=True)):
+        batch = {"img_id": split.image_ids[index], "img_path": split.paths[index]}
+        runner.call_hook(f"before_{mode}_iter", batch_idx=position, data_batch=batch)
+        instances = {"bboxes": found.boxes, "scores": found.scores, "labels": found.labels}
+        outputs = [{**batch, "pred_instances": instances, "classes": found.classes}]
+        loop.evaluator.process(data_samples=outputs, data_batch=batch)
+        runner.call_hook(f"after_{mode}_iter", batch_idx=position, data_batch=batch, outputs=outputs)
+    metrics = loop.evaluator.evaluate(len(split))
+    runner.call_hook(f"after_{mode}_epoch", metrics=metrics)
+    runner.call_hook(f"after_{mode}")
+    return metrics
+
+
+class DetectorValLoop(ValLoop):
+    """Validation on the files of an `AerialDataset`."""
+
+    def run(self) -> dict[str, float]:
+        return _detect_and_score(self, "val")
+
+
+class DetectorTestLoop(TestLoop):
+    """Testing on the files of an `AerialDataset`."""
+
+    def run(self) -> dict[str, float]:
+        return _detect_and_score(self, "test")

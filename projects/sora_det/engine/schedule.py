@@ -1,0 +1,75 @@
+"""The papers' schedule. Every value follows from the iteration number, so there is nothing to restore on a resume."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from mmengine.dist import get_world_size
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from sora_det.engine.optimizer import NOMINAL_BATCH
+
+MIN_WARMUP = 100
+
+
+class ScheduleHook(Hook):
+    """Sets the learning rate, momentum and weight decay, and says which iterations end with an optimiser step.
+
+    The learning rate falls once per epoch. During warm-up it rises per iteration, and so do the momentum and the
+    number of accumulated iterations. An epoch's last iteration always steps, so no gradient outlives a checkpoint.
+
+    Args:
+        shape: linear or cosine.
+        final: the learning rate at the end, as a fraction of the optimiser's.
+        warmup_epochs: at least 100 iterations, but at most half of the run.
+        warmup_bias_lr: where the biases' learning rate starts; the others' starts at 0.
+        warmup_momentum: where SGD's momentum starts.
+    """
+
+    priority = "HIGHEST"
+
+    def __init__(
+        self,
+        shape: str = "linear",
+        final: float = 0.01,
+        warmup_epochs: float = 3,
+        warmup_bias_lr: float = 0.1,
+        warmup_momentum: float = 0.8,
+    ) -> None:
+        if shape not in ("linear", "cosine"):
+            raise ValueError(f"shape is {shape!r}; choose linear or cosine")
+        self.shape, self.final, self.warmup_epochs = shape, final, warmup_epochs
+        self.warmup_bias_lr, self.warmup_momentum = warmup_bias_lr, warmup_momentum
+
+    def before_train(self, runner: Runner) -> None:
+        loader, wrapper = runner.train_dataloader, runner.optim_wrapper
+        images = loader.batch_size * get_world_size()
+        self._accumulation = max(1, round(wrapper.images_per_step / images))
+        wanted = max(round(self.warmup_epochs * len(loader)), MIN_WARMUP) if self.warmup_epochs else 0
+        self._warmup = min(wanted, runner.max_iters // 2)
+        self._since_step = 0
+        self._initial = [(group["lr"], group.get("momentum")) for group in wrapper.param_groups]
+        for group in wrapper.param_groups:
+            group["weight_decay"] *= images * self._accumulation / NOMINAL_BATCH
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        done = runner.epoch / runner.max_epochs
+        left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
+        warm = min(1, runner.iter / self._warmup) if self._warmup else 1
+
+        def rising(start: float, end: float) -> float:
+            return start + (end - start) * warm
+
+        wrapper = runner.optim_wrapper
+        for group, (lr, momentum) in zip(wrapper.param_groups, self._initial, strict=True):
+            start = self.warmup_bias_lr if group.get("role") == "biases" else 0
+            group["lr"] = rising(start, lr * (self.final + (1 - self.final) * left))
+            if momentum:
+                group["momentum"] = rising(self.warmup_momentum, momentum)
+        self._since_step += 1
+        full = self._since_step >= round(rising(1, self._accumulation))
+        wrapper.due = full or self.end_of_epoch(runner.train_dataloader, batch_idx)
+        if wrapper.due:
+            self._since_step = 0

@@ -1,0 +1,140 @@
+"""Predicting on a split and scoring it: directly, or through the Runner."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.common.images import read_image
+from sora_det.common.progress import progress
+from sora_det.datasets.annotations import Split
+from sora_det.datasets.dataset import check_images, open_dataset
+from sora_det.evaluation.protocols import detection_cap, score
+from sora_det.evaluation.record import FILE_NAME, read_record, write_record
+from sora_det.evaluation.results import write_results
+from sora_det.evaluation.scores import Scores
+from sora_det.inference.detector import Detector
+from sora_det.models.size import measure
+from sora_det.models.weights import Weights, load_weights
+from sora_det.visualization.report import write_report
+
+logger = logging.getLogger("sora_det")
+
+MIN_SCORE = 0.001
+SHOWN_SCORE = 0.25
+
+
+def test(
+    weights: Sequence[str | Path],
+    data: str | Path,
+    *,
+    split: str | None = None,
+    protocol: str | None = None,
+    out: str | Path | None = None,
+    show_dir: str | Path | None = None,
+    name: str | None = None,
+    command: str | None = None,
+    **options: Any,
+) -> Scores | None:
+    """Score weights (none: the bundled ones; several: an ensemble). None for a split without labels.
+
+    `options` are `Detector`'s. The result files, the record and the report go to `out`.
+    """
+    members = [load_weights(path) for path in weights] or [load_weights()]
+    chosen = open_dataset(data).split(split)
+    check_classes(members, chosen)
+    check_images(chosen)
+    folder = output_folder(out)
+    options = {"tile": "off", "conf": MIN_SCORE, "max_detections": detection_cap(chosen, protocol), **options}
+    detector = Detector(members, **options)
+    detections = list(progress(detector.stream(chosen.paths), "Detecting", total=len(chosen)))
+    scores = score(chosen, detections, protocol) if chosen.labelled else None
+    conclude(folder, members, options, chosen, detections, scores, name=name, command=command, show_dir=show_dir)
+    return scores
+
+
+def check_classes(members: Sequence[Weights], split: Split) -> None:
+    """Say before any image is read that weights and data have no class in common."""
+    wanted = {name.casefold() for name in split.classes}
+    for member in members:
+        if wanted and not wanted & {name.casefold() for name in member.spec.classes}:
+            raise UserError(
+                f"{member.path}: knows {', '.join(member.spec.classes)}, but the data has "
+                f"{', '.join(split.classes)}. Fine-tune it on this data first: sora-det train CONFIG --weights."
+            )
+
+
+def output_folder(out: str | Path | None) -> Path:
+    """`out`, unless a training run's report is there; by default the next free `runs/test_N`."""
+    if out is None:
+        names = ("test" if number == 1 else f"test_{number}" for number in count(1))
+        return next(folder for name in names if not (folder := Path("runs", name)).exists())
+    if Path(out, FILE_NAME).exists() and "epoch" in read_record(out)["extra"]:
+        return Path(out, "test")
+    return Path(out)
+
+
+def conclude(
+    folder: Path,
+    members: Sequence[Weights],
+    options: Mapping[str, Any],
+    split: Split,
+    detections: Sequence[Detections],
+    scores: Scores | None,
+    *,
+    name: str | None,
+    command: str | None,
+    show_dir: str | Path | None,
+) -> None:
+    """Write the result files, the record for `sora-det table`, the report and, if asked, a drawing per image."""
+    path = members[0].path.resolve()
+    name = name or (path.parent.name if path.stem in ("best", "last") else path.stem)
+    written = write_results(split, detections, folder)
+    facts = {"Weights": ", ".join(str(member.path) for member in members), "Command": command or ""}
+    if scores is not None:
+        detector = Detector(members, **{**options, "conf": SHOWN_SCORE})
+        sizes = [measure(member.build()) for member in members]
+        extra = {key: sum(size[key] for size in sizes) for key in sizes[0]}
+        latency = _latency(detector, split.paths[0])
+        facts |= {"Input": f"{detector.size} px", "Latency": f"{latency:.1f} ms on {detector.device}"}
+        run = {"size": detector.size, "latency_ms": latency, "device": str(detector.device), "command": command}
+        views = {"tile": options["tile"], "tta": bool(options.get("tta")), "weights": str(path)}
+        written.append(write_record(folder, name, split, detections, scores, {**extra, **run, **views}))
+    report = write_report(
+        folder / "report.html", title=name, split=split, detections=detections, scores=scores, facts=facts
+    )
+    logger.info("Wrote %s.", ", ".join(map(str, [*written, report])))
+    if show_dir is not None:
+        _draw(Path(show_dir), split, detections)
+
+
+def _latency(detector: Detector, path: str) -> float:
+    """Median milliseconds from one decoded image to its boxes, after a first call: 3 calls, or 50 within 0.5 s."""
+    image = read_image(path)
+    detector(image)
+    times: list[float] = []
+    while len(times) < 3 or (len(times) < 50 and sum(times) < 0.5):
+        start = time.perf_counter()
+        detector(image)
+        times.append(time.perf_counter() - start)
+    return round(1000 * statistics.median(times), 2)
+
+
+def _draw(folder: Path, split: Split, detections: Sequence[Detections]) -> None:
+    from PIL import Image
+
+    from sora_det.common.files import atomic_path
+    from sora_det.visualization.drawing import draw_detections
+
+    for index, (path, found) in enumerate(zip(progress(split.paths, "Drawing"), detections, strict=True)):
+        # The number keeps images of one name apart, and a drawing from ever replacing its source.
+        with atomic_path(folder / f"{index:05d}_{Path(path).stem}.jpg") as scratch:
+            drawing = draw_detections(read_image(path), found[found.scores >= SHOWN_SCORE])
+            Image.fromarray(drawing).save(scratch, quality=90)
