@@ -111,13 +111,14 @@ class Dataset:
             return self._labelled(*names) or self.split(names[0])
         if len(self.split_names) > 1:
             raise UserError(f"{self.path}: has no val or test split. Choose one of: {', '.join(self.split_names)}.")
-        if self.path.is_dir():
+        split = self.split(self.split_names[0])
+        if any(map(os.path.exists, split.paths[:1])):  # annotations alone were never trained on
             logger.info(
                 "%s has one split, which is used whole. For a model trained on it, choose the split `val`: "
                 "the images that training holds out.",
                 self.path,
             )
-        return self.split(self.split_names[0])
+        return split
 
     def _training_split(self, name: str | None) -> Split:
         if "train" in self._readers and not self._labelled(name, "train"):
