@@ -76,8 +76,8 @@ class Raster:
             image, valid = self._read_rgb(top, left, height, width)
         return image if valid is None or valid.any() else None
 
-    def overview(self, max_side: int) -> tuple[np.ndarray, int]:
-        """The whole raster, shrunk by the least whole factor that fits it in `max_side`, and that factor."""
+    def overview(self, max_side: int) -> np.ndarray:
+        """The whole raster, shrunk by the least whole factor that fits it in `max_side`."""
         factor = math.ceil(max(self.shape) / max_side)
         height, width = self.shape
         image = np.full((math.ceil(height / factor), math.ceil(width / factor), 3), PAD_VALUE, np.uint8)
@@ -88,7 +88,7 @@ class Raster:
                 if window is not None:
                     part = image[top // factor : (top + step) // factor, left // factor : (left + step) // factor]
                     part[:] = resize(window, (part.shape[0], part.shape[1]))
-        return image, factor
+        return image
 
     def _from_slabs(self, top: int, left: int, height: int, width: int) -> Pixels:
         """Strips span the width, so each window of a row would decode them all again: keep the latest rows."""
@@ -196,11 +196,9 @@ class Raster:
 def _block_shape(file: rasterio.DatasetReader) -> tuple[int, int]:
     """The pieces that are decoded at once. GDAL shows one compressed strip as rows, each decoded from the top."""
     rows, columns = file.block_shapes[0]
-    if rows == 1 and file.compression and file.height > 1:
-        first, second = (file.get_tag_item(f"BLOCK_OFFSET_0_{row}", "TIFF", bidx=1) for row in (0, 1))
-        if first and not second:
-            return file.height, columns
-    return rows, columns
+    stored = int(file.get_tag_item("BLOCK_SIZE_0_0", "TIFF", bidx=1) or 0)
+    one_strip = rows == 1 and file.dtypes[0] == "uint8" and stored > 2 * columns * file.count + 4096
+    return file.height if one_strip else rows, columns
 
 
 def _palette(file: rasterio.DatasetReader) -> np.ndarray:

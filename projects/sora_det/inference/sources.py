@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,7 @@ VIDEO_SUFFIXES = frozenset(
 DRAWING_MARK = ".detections"
 """Ends the stem of every drawing. Such files are never sources, so a drawing can neither replace one nor be one."""
 
-_ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+]+)://(?:.*@)?(?P<rest>[^?#]*)", re.DOTALL)
+_ADDRESS = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+://)([^?#]*)(.*)", re.DOTALL)
 _MAX_NAME_BYTES = 200
 _log = logging.getLogger("sora_det")
 
@@ -89,8 +90,11 @@ def is_address(location: str) -> bool:
 
 def public_name(location: str | Path) -> str:
     """A source as messages and results show it: an address without its password and query, which may hold a key."""
-    address = _ADDRESS.match(str(location))
-    return f"{address['scheme']}://{address['rest']}" if address else printable(str(location))
+    if address := _ADDRESS.match(str(location)):
+        scheme, place, query = address.groups()
+        # An @ after ? or # leaves open which side of it is the secret.
+        return printable(scheme + ("" if "@" in query else place.rpartition("@")[2]))
+    return printable(str(location))
 
 
 def printable(text: str) -> str:
@@ -174,13 +178,14 @@ def _name_sources(locations: list[str]) -> list[Source]:
 def _file_names(namesakes: list[str]) -> list[str]:
     """Each file's path below the folder that they all share."""
     paths = {each: Path(os.path.abspath(each)).parts for each in namesakes if not is_address(each)}
-    shared = len(os.path.commonprefix([parts[:-1] for parts in paths.values()]))
+    levels = zip(*(parts[:-1] for parts in paths.values()), strict=False)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     return [public_name("/".join(paths[each][shared:]) if each in paths else each) for each in namesakes]
 
 
 def _stem(location: str) -> str:
-    if address := _ADDRESS.match(location):
-        return _cut(re.sub(r"\W+", "_", address["rest"]).strip("_")) or "stream"
+    if is_address(location):
+        return _cut(re.sub(r"\W+", "_", public_name(location)).strip("_"))
     return _cut(Path(location).stem)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from sora_det.common.boxes import clip
 from sora_det.common.detections import Detections
-from sora_det.visualization.lettering import text_mask
+from sora_det.visualization.lettering import line_mask
 
 Colour = tuple[int, int, int]
 
@@ -60,7 +60,8 @@ def draw_detections(image_rgb: np.ndarray, detections: Detections, track_ids: np
     taken = _Occupancy(height, width, line_height // _CELLS_PER_LINE, boxes)
 
     corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
-    thickness = max(1, round(max(height, width) / 1800))
+    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1))
+    thickness = max(1, round(min(max(height, width) / 1800, typical_side / 8)))
     for label in np.unique(detections.labels).tolist():
         cv2.polylines(canvas, list(corners[detections.labels == label]), True, class_colour(label), thickness)
 
@@ -68,10 +69,10 @@ def draw_detections(image_rgb: np.ndarray, detections: Detections, track_ids: np
     for index in np.argsort(-detections.scores, kind="stable")[:_MAX_LABELLED].tolist():
         label = int(detections.labels[index])
         if track_ids is not None and track_ids[index] >= 0:
-            text = f"#{track_ids[index]}"
+            words = [f"#{track_ids[index]}"]
         else:
-            text = f"{_short(detections.classes[label])} {detections.scores[index]:.2f}"
-        _draw_label(canvas, boxes[index].tolist(), text, class_colour(label), line_height, taken)
+            words = [_short(detections.classes[label]), f" {detections.scores[index]:.2f}"]
+        _draw_label(canvas, boxes[index].tolist(), words, class_colour(label), line_height, taken)
     return canvas
 
 
@@ -95,13 +96,13 @@ class _Occupancy:
 
 
 def _draw_label(
-    canvas: np.ndarray, box: list[int], text: str, colour: Colour, line_height: int, taken: _Occupancy
+    canvas: np.ndarray, box: list[int], words: list[str], colour: Colour, line_height: int, taken: _Occupancy
 ) -> None:
     left, top, right, bottom = box
     # A label much wider than its box could belong to any neighbour. The guess saves setting text that cannot fit.
-    if len(text) * line_height * 0.4 > 2.5 * (right - left):
+    if sum(map(len, words)) * line_height * 0.4 > 2.5 * (right - left):
         return
-    mask = text_mask(text, line_height)
+    mask = line_mask(words, line_height)
     left = min(left, canvas.shape[1] - mask.shape[1])
     for row in (top - line_height, bottom + 1):
         if taken.is_free(row, left, *mask.shape):
@@ -116,18 +117,18 @@ def _draw_legend(canvas: np.ndarray, detections: Detections, line_height: int, t
     """Counts by class, most first, in the corner where they hide the fewest boxes. Left out of tiny pictures."""
     counts = np.bincount(detections.labels)
     labels = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
-    rows = [(class_colour(label), f"{_short(detections.classes[label])}: {counts[label]:,}") for label in labels]
+    rows = [(class_colour(label), [_short(detections.classes[label]), f": {counts[label]:,}"]) for label in labels]
     room = max(canvas.shape[0] // 2 // line_height, 2)
     if len(rows) > room:
-        rows[room - 1 :] = [((0, 0, 0), f"{len(rows) - room + 1} more classes: {counts[labels[room - 1 :]].sum():,}")]
-    masks = [text_mask(text, line_height) for _, text in rows]
+        rows[room - 1 :] = [((0, 0, 0), [f"{len(rows) - room + 1} more classes: {counts[labels[room - 1 :]].sum():,}"])]
+    masks = [line_mask(words, line_height) for _, words in rows]
     margin = line_height // 4
     height = len(rows) * line_height + 2 * margin
     width = max(mask.shape[1] for mask in masks) + line_height + 2 * margin
     if height * 1.5 > canvas.shape[0] or width * 1.5 > canvas.shape[1]:
         return
     places = [(top, left) for top in (0, canvas.shape[0] - height) for left in (0, canvas.shape[1] - width)]
-    top, left = min(places, key=lambda place: taken.cells(*place, height, width).sum())
+    top, left = min(places, key=lambda place: taken.cells(place[0], place[1], height, width).sum())
     taken.cells(top, left, height, width)[:] = True
     panel = canvas[top : top + height, left : left + width]
     panel //= 3

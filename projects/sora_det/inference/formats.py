@@ -1,0 +1,3 @@
+"""The names of `predict`'s formats, apart from the code so that `--help` imports nothing heavy."""
+
+FORMATS = ("coco", "csv", "yolo", "visdrone", "geojson")

@@ -1,0 +1,65 @@
+"""Ids that follow objects through a video: BoT-SORT, from the `trackers` package, set up for a moving camera."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+import numpy as np
+
+from sora_det.common.boxes import iou
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+
+NO_TRACK = -1
+_SAME_OBJECT_IOU = 0.7
+_MEMORY_SECONDS = 2
+_MOTION_SIDE = 480
+
+
+def check_tracker() -> None:
+    """Raise unless the tracker is installed."""
+    if find_spec("trackers") is None:
+        raise UserError("Tracking needs the `trackers` package. Install it with: pip install 'sora-det[track]'")
+
+
+class Tracker:
+    """Give it each frame in turn. `rate` is frames per second."""
+
+    def __init__(self, rate: float) -> None:
+        check_tracker()
+        from trackers import BIoU, BoTSORTTracker
+
+        self._tracker = BoTSORTTracker(
+            lost_track_buffer=_MEMORY_SECONDS * 30,
+            frame_rate=rate,
+            # Small objects score low. The detector's threshold has already decided what counts.
+            track_activation_threshold=0,
+            high_conf_det_threshold=0,
+            minimum_consecutive_frames=3,
+            # A box of 10 px that moves by 5 has lost most of its overlap; widened boxes keep theirs.
+            iou=BIoU(0.3),
+        )
+
+    def update(self, found: Detections, image: np.ndarray) -> np.ndarray:
+        """int64 `(N,)`: each object's id from 1, or `NO_TRACK`.
+
+        A new object gets its id in its third frame, or at once in the video's first. Classes play no part, so an
+        object keeps its id when its class wavers; of two boxes on one object, only the better gets the id.
+        """
+        from supervision import Detections as Observations
+
+        boxes = found.boxes.astype(np.float64)
+        overlaps = iou(boxes[:, None], boxes[None]) > _SAME_OBJECT_IOU
+        rows = np.flatnonzero(~np.triu(overlaps, 1).any(axis=0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+        # The tracker multiplies overlap by confidence, which would keep faint objects from ever matching.
+        confidence = (1 + found.scores[rows].astype(np.float64)) / 2
+        observed = Observations(boxes[rows], confidence=confidence, data={"row": rows})
+        assert self._tracker.cmc is not None
+        self._tracker.cmc.downscale = max(1, max(image.shape[:2]) // _MOTION_SIDE)
+        tracked = self._tracker.update(observed, image)
+        ids = np.full(len(found), NO_TRACK)
+        if len(tracked) and tracked.tracker_id is not None:
+            ids[np.asarray(tracked.data["row"], int)] = np.where(
+                tracked.tracker_id < 0, NO_TRACK, tracked.tracker_id + 1
+            )
+        return ids

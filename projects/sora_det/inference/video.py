@@ -1,0 +1,79 @@
+"""Detection in video, frame by frame."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.inference.background import read_ahead, until_error
+from sora_det.inference.tracking import Tracker
+from sora_det.inference.video_files import Video
+
+if TYPE_CHECKING:
+    from sora_det.inference.detector import Detector
+
+Picture = tuple[int, float, np.ndarray]
+
+
+class Frame(NamedTuple):
+    """One frame and its objects.
+
+    Attributes:
+        number: its place in the video, from 0.
+        time: seconds since the first frame.
+        image: uint8 `(H, W, 3)`, RGB, upright.
+        track_ids: int64 `(N,)` if tracking: each object's id from 1, or -1 while it has none.
+    """
+
+    number: int
+    time: float
+    image: np.ndarray
+    found: Detections
+    track_ids: np.ndarray | None
+
+
+def detect_video(detector: Detector, source: str | Path, *, track: bool = False, every: int = 1) -> Iterator[Frame]:
+    """The frames of a video file or stream as they are done; every `every`-th one. `track` follows the objects."""
+    if every < 1:
+        raise UserError(f"every is {every}. Give a whole number above 0.")
+    with Video(source) as video:
+        yield from detect_frames(detector, video, track=track, every=every)
+
+
+def detect_frames(
+    detector: Detector, video: Video, *, track: bool, every: int, known: Iterable[Detections] = ()
+) -> Generator[Frame, None, None]:
+    """As `detect_video`, where `known` has the objects of the first frames from an earlier pass."""
+    tracker = Tracker(float(video.rate / every)) if track else None
+    errors: list[UserError] = []
+    with (
+        closing(read_ahead(until_error(video.frames(every), errors))) as pictures,
+        closing(_detect(detector, pictures, known)) as results,
+    ):
+        for (number, time, image), found in results:
+            yield Frame(number, time, image, found, tracker.update(found, image) if tracker else None)
+    if errors:
+        raise errors[0]
+
+
+def _detect(
+    detector: Detector, pictures: Iterator[Picture], known: Iterable[Detections]
+) -> Generator[tuple[Picture, Detections], None, None]:
+    for found, picture in zip(known, pictures, strict=False):
+        yield picture, found
+    waiting: deque[Picture] = deque()
+
+    def images() -> Iterator[np.ndarray]:
+        for picture in pictures:
+            waiting.append(picture)
+            yield picture[2]
+
+    for found in detector.stream(images()):
+        yield waiting.popleft(), found
