@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from sora_det.common.errors import UserError
+from sora_det.inference.stages import ordered_map
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T], workers: int = 1) -> Generator[R, None, None]:
-    """`map`, in order and at most `workers` items ahead. Whatever ends it, the items already taken are finished."""
-    pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            while pending and (len(pending) > workers or pending[0].done()):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    """`ordered_map` as a generator: once it is closed, none of its threads is still at work."""
+    yield from ordered_map(function, items, workers)
 
 
 def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:

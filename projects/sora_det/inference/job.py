@@ -78,8 +78,8 @@ class Job:
             _log.info("%d of %d picture(s) were done by an earlier run.", len(done), len(stills))
         deque(progress(in_background(self._write_still, done, _WORKERS), "writing", total=len(done)), 0)
         large: list[tuple[Task, Raster]] = []
-        with closing(self._detect_photos(rest, large)) as found:
-            written = in_background(lambda each: self._write_still(*each), found, _WORKERS)
+        found = self._detect_photos(rest, large)
+        with closing(found), closing(in_background(lambda each: self._write_still(*each), found, _WORKERS)) as written:
             deque(progress(written, "detecting", total=len(rest)), 0)
         while large:
             self._scan(*large.pop(0))

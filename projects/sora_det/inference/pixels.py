@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image, to_rgb8, value_range
+from sora_det.common.images import to_rgb8, value_range
 from sora_det.common.resize import resize
+from sora_det.inference.sources import open_source as open_file
 from sora_det.inference.stages import ordered_map
 from sora_det.inference.tiling import Window
 from sora_det.inference.windows import WindowReader
@@ -47,7 +48,7 @@ class ArrayReader:
 
 def open_source(source: Source) -> WindowReader:
     if isinstance(source, str | os.PathLike):
-        return ArrayReader(read_image(Path(source).expanduser()))
+        source = open_file(Path(source))
     if isinstance(source, np.ndarray):
         return ArrayReader(source)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):

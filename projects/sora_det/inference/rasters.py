@@ -23,7 +23,7 @@ from sora_det.common.resize import PAD_VALUE, resize
 MAX_SIDE = 2_000_000
 _SMALL_PIXELS = 4096 * 4096
 _SLAB_ROWS = 256
-_SLAB_BUDGET = 384 << 20
+_SLAB_BYTES = 1 << 30
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
 _OVERVIEW_WINDOW = 2048
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
@@ -106,7 +106,7 @@ class Raster:
             image[start - top : stop - top] = slab[part]
             if slab_valid is not None:
                 valid[start - top : stop - top] = slab_valid[part]
-        while len(self._slabs) > max(len(needed), _SLAB_BUDGET // (rows * self.shape[1] * 4)):
+        while len(self._slabs) > max(len(needed), _SLAB_BYTES // (rows * self.shape[1] * 4)):
             self._slabs.popitem(last=False)
         return image, valid
 
