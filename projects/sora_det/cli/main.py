@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from sora_det.common.errors import UserError
 COMMANDS = {
     "demo": "detect, fine-tune and score, in small, with nothing to download",
     "train": "train a detector on a data set",
+    "train-classifier": "train a crop classifier that rescores detections",
     "test": "predict on a data set and score the result",
     "score": "score anyone's result files",
     "predict": "detect objects in photos, rasters and video",
@@ -40,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Parse, call `args.run`, and turn a user's mistake into one message and an exit status."""
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
     logger, notices = logging.getLogger("sora_det"), _Notices()
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)

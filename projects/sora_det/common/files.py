@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from sora_det.common.errors import UserError
@@ -39,3 +40,13 @@ def write_file(path: str | Path, content: str | bytes, *, durable: bool = False)
     """Write bytes, or text as UTF-8, atomically."""
     with atomic_path(path, durable=durable) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def numbered(path: Path, number: int) -> Path:
+    """`path`, then `path_2`, `path_3` and so on."""
+    return path if number == 1 else path.with_name(f"{path.name}_{number}")
+
+
+def free_name(path: Path) -> Path:
+    """The first of `path`'s numbered names that does not exist."""
+    return next(name for number in count(1) if not (name := numbered(path, number)).exists())

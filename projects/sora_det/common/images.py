@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import write_file
 from sora_det.common.image_headers import Header, read_header
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
@@ -199,3 +200,8 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
         pixels = cv2.transpose(pixels)
     flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
     return pixels if flip is None else cv2.flip(pixels, flip)
+
+
+def write_jpeg(path: str | Path, image: np.ndarray) -> None:
+    """Write uint8 RGB atomically, with full colour resolution so that thin coloured lines stay sharp."""
+    write_file(path, simplejpeg.encode_jpeg(np.ascontiguousarray(image), 90, colorsubsampling="444", fastdct=True))

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.dist import all_reduce
 from torch import Tensor
 
+from sora_det.common.allocator import keep_freed_memory
 from sora_det.engine.capture import CapturedPass
 from sora_det.engine.data import Batch
 from sora_det.engine.optimizer import SummingOptimWrapper
@@ -21,6 +22,8 @@ class TrainingStep:
         if not isinstance(wrapper, SummingOptimWrapper):
             raise TypeError("AerialTrainingSet's batches need optim_wrapper.type=SummingOptimWrapper")
         self.network, self.wrapper = network, wrapper
+        if wrapper.device.type == "cpu":
+            keep_freed_memory()
         self.captured = CapturedPass(network, wrapper) if network.static and wrapper.capture else None
 
     def __call__(self, batch: Batch, parallel: Any = None) -> dict[str, Tensor]:

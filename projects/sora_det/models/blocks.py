@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from sora_det.models.layers import Conv, Rep, Residual
+from sora_det.models.layers import Conv, Rep, Residual, dense
 
 
 class PRepConvBlock(nn.Module):
@@ -24,7 +24,7 @@ class PRepConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         worked, kept = self.enter(x).chunk(2, 1)
-        y = self.leave(torch.cat([self.units(worked), kept], 1))
+        y = self.leave(torch.cat([self.units(dense(worked)), kept], 1))
         return y + x if self.skip else y
 
 
@@ -59,7 +59,7 @@ class ELAN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         both = self.enter(x)
-        first = self.m1(both[:, both.shape[1] // 2 :])
+        first = self.m1(dense(both[:, both.shape[1] // 2 :]))
         return self.leave(torch.cat([both, first, self.m2(first)], 1))
 
 

@@ -9,6 +9,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def silu(x: Tensor) -> Tensor:
+    """SiLU of a map that nothing else reads."""
+    if not x.requires_grad:
+        return F.silu(x, inplace=True)
+    y = F.silu(x)
+    if y.is_cpu:  # the gradient often arrives as a slice of a concatenation's
+        y.register_hook(dense)
+    return y
+
+
+def dense(x: Tensor) -> Tensor:
+    """A slice of channels as a map of its own, on a CPU, whose kernels are not vectorised over narrow slices."""
+    return x.contiguous(memory_format=torch.channels_last) if x.is_cpu else x
+
+
 class Conv(nn.Module):
     """Convolution, batch norm, SiLU. Keeps the spatial size, divided by the stride."""
 
@@ -22,7 +37,7 @@ class Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn(self.conv(x))
-        return F.silu(x, inplace=not x.requires_grad) if self.act else x
+        return silu(x) if self.act else x
 
 
 class Rep(nn.Module):
@@ -37,7 +52,7 @@ class Rep(nn.Module):
         self.small = Conv(channels, channels, small, act=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(self.big(x) + self.small(x))
+        return silu(self.big(x) + self.small(x))
 
 
 class Residual(nn.Sequential):
@@ -68,7 +83,7 @@ class ADown(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = F.avg_pool2d(x, 2, 1).chunk(2, 1)
-        return torch.cat([self.strided(a), self.pooled(F.max_pool2d(b, 3, 2, 1))], 1)
+        return torch.cat([self.strided(dense(a)), self.pooled(F.max_pool2d(dense(b), 3, 2, 1))], 1)
 
 
 class SPPELAN(nn.Module):

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
@@ -15,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from sora_det.common.detections import Detections
-from sora_det.common.files import atomic_path, write_file
+from sora_det.common.files import atomic_path
+from sora_det.common.images import write_jpeg
 from sora_det.datasets.inspection import LEAST_SIDE, Objects
 from sora_det.visualization.drawing import draw_detections
 
@@ -91,7 +91,7 @@ def draw_sheet(path: Path, samples: Sequence[tuple[np.ndarray, Detections, np.nd
         tinted = np.where(covered, image - image // 3 + _IGNORED_TINT // 3, image)
         y, x = index // columns * (height + _GAP), index % columns * (width + _GAP)
         sheet[y : y + height, x : x + width] = draw_detections(tinted, objects)
-    write_file(path, cv2.imencode(".jpg", cv2.cvtColor(sheet, cv2.COLOR_RGB2BGR))[1].tobytes())
+    write_jpeg(path, sheet)
 
 
 def _percent(values: np.ndarray, edges: np.ndarray) -> np.ndarray:

@@ -6,13 +6,13 @@ import logging
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
+from sora_det.common.files import free_name
+from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
@@ -74,8 +74,7 @@ def check_classes(members: Sequence[Weights], split: Split) -> None:
 def output_folder(out: str | Path | None) -> Path:
     """`out`, unless a training run's report is there; by default the next free `runs/test_N`."""
     if out is None:
-        names = ("test" if number == 1 else f"test_{number}" for number in count(1))
-        return next(folder for name in names if not (folder := Path("runs", name)).exists())
+        return free_name(Path("runs", "test"))
     if Path(out, FILE_NAME).exists() and "epoch" in read_record(out)["extra"]:
         return Path(out, "test")
     return Path(out)
@@ -128,13 +127,9 @@ def _latency(detector: Detector, path: str) -> float:
 
 
 def _draw(folder: Path, split: Split, detections: Sequence[Detections]) -> None:
-    from PIL import Image
-
-    from sora_det.common.files import atomic_path
     from sora_det.visualization.drawing import draw_detections
 
     for index, (path, found) in enumerate(zip(progress(split.paths, "Drawing"), detections, strict=True)):
         # The number keeps images of one name apart, and a drawing from ever replacing its source.
-        with atomic_path(folder / f"{index:05d}_{Path(path).stem}.jpg") as scratch:
-            drawing = draw_detections(read_image(path), found[found.scores >= SHOWN_SCORE])
-            Image.fromarray(drawing).save(scratch, quality=90)
+        drawing = draw_detections(read_image(path), found[found.scores >= SHOWN_SCORE])
+        write_jpeg(folder / f"{index:05d}_{Path(path).stem}.jpg", drawing)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from mmengine.config import Config
 from mmengine.dist import all_gather_object, is_main_process
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import numbered
 from sora_det.datasets.dataset import open_dataset
 from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.config import load_config, set_data
@@ -80,14 +81,9 @@ def _choose_folder(cfg: Config, given: str | Path | None, resume: bool | str | P
         given = Path(resume).parent
     if named := given or cfg.get("work_dir"):
         return Path(named)
-    stem = Path(cfg.filename).stem
-    previous = Path("work_dirs", stem)
-    for number in count(1):
-        folder = Path("work_dirs", stem if number == 1 else f"{stem}_{number}")
-        if not folder.exists():
-            break
-        previous = folder
-    return previous if resume is True else folder
+    first = Path("work_dirs", Path(cfg.filename).stem)
+    taken = list(takewhile(Path.exists, (numbered(first, number) for number in count(1))))
+    return taken[-1] if taken and resume is True else numbered(first, len(taken) + 1)
 
 
 def _find_checkpoint(cfg: Config, folder: Path, resume: bool | str | Path) -> Path | None:
