@@ -18,7 +18,7 @@ from sora_det.common.resize import PAD_MULTIPLE, Shape, rescale_boxes
 from sora_det.common.spec import MAX_SIZE, ModelSpec
 from sora_det.inference.ensemble import best_first, concatenate, joint_classes
 from sora_det.inference.merging import Merger
-from sora_det.inference.pixels import Source, open_source, open_sources, read_window
+from sora_det.inference.pixels import Source, as_reader, as_readers, read_window
 from sora_det.inference.runtime import WeightsSource, open_runtimes
 from sora_det.inference.stages import batched, ordered_map
 from sora_det.inference.tiling import MIN_TILE, Window, plan_windows
@@ -144,7 +144,7 @@ class Detector:
         """
         if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable):
             raise UserError(f"stream takes several sources, not a {type(sources).__name__}. Put it in a list.")
-        readers = open_sources(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
+        readers = as_readers(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
         return self._images(job for reader in readers for job in _jobs(reader, self._plan(reader.shape)))
 
     def scan(self, source: Source, start: int = 0) -> Iterator[Band]:
@@ -155,7 +155,7 @@ class Detector:
         """
         if self._max_detections:
             raise UserError("max_detections: a scan gives boxes before it has seen them all. Leave the limit out.")
-        reader = open_source(source)
+        reader = as_reader(source)
         windows = self._plan(reader.shape)
         tops = sorted({window.top for window in windows})
         if not 0 <= start <= len(tops):

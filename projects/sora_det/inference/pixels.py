@@ -14,7 +14,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.images import to_rgb8, value_range
 from sora_det.common.resize import resize
-from sora_det.inference.sources import open_source as open_file
+from sora_det.inference.sources import open_source
 from sora_det.inference.stages import ordered_map
 from sora_det.inference.tiling import Window
 from sora_det.inference.windows import WindowReader
@@ -46,9 +46,9 @@ class ArrayReader:
         return to_rgb8(self._pixels[top : top + height, left : left + width].copy(), self._range)
 
 
-def open_source(source: Source) -> WindowReader:
+def as_reader(source: Source) -> WindowReader:
     if isinstance(source, str | os.PathLike):
-        source = open_file(Path(source))
+        source = open_source(Path(source))
     if isinstance(source, np.ndarray):
         return ArrayReader(source)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
@@ -60,10 +60,10 @@ def open_source(source: Source) -> WindowReader:
     )
 
 
-def open_sources(sources: Iterable[Source], decoders: int) -> Iterator[WindowReader]:
+def as_readers(sources: Iterable[Source], decoders: int) -> Iterator[WindowReader]:
     """Files are decoded ahead. Anything else is drawn only when asked for, since drawing may close the one before."""
     for are_files, run in groupby(sources, lambda source: isinstance(source, str | os.PathLike)):
-        yield from ordered_map(open_source, run, decoders) if are_files else map(open_source, run)
+        yield from ordered_map(as_reader, run, decoders) if are_files else map(as_reader, run)
 
 
 def read_window(reader: WindowReader, window: Window) -> np.ndarray | None:

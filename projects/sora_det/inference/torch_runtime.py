@@ -19,7 +19,7 @@ from sora_det.inference.device_resize import DeviceResize
 from sora_det.inference.onednn import pack_convolutions
 from sora_det.inference.sparse_head import SparseHeadNetwork
 from sora_det.models.decode import Candidates
-from sora_det.models.fusion import fuse
+from sora_det.models.fusion import M, fuse
 from sora_det.models.network import Network
 from sora_det.models.precision import choose_device, fast_dtype
 
@@ -114,7 +114,7 @@ def choose_dtype(precision: str | None, device: torch.device, low_is_safe: bool 
     return PRECISIONS[precision]
 
 
-def for_inference(network: Network, device: torch.device, dtype: torch.dtype) -> Network:
+def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
     """Fuse in float32, and only then round."""
     return fuse(network.float(), in_place=True).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,0 +1,68 @@
+"""Rescoring detections with the crop classifier."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.common.nms import nms
+from sora_det.inference.ensemble import best_first, class_places, concatenate
+from sora_det.inference.torch_runtime import choose_dtype, for_inference
+from sora_det.models.classifier import cut_crops, load_classifier
+
+
+class Rescorer:
+    """Applies the classifier in a file to a detector's `classes`. Those that it does not know keep their scores."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], classes: tuple[str, ...], nms_iou: float, device: str, precision: str | None
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"classifier {path!r}: is not a path. Give a file that `sora-det train-classifier` wrote.")
+        classifier = load_classifier(Path(path))
+        self._spec, self._nms_iou, self._device = classifier.spec, nms_iou, torch.device(device)
+        if (class_places(classes, self._spec.classes) < 0).all():
+            raise UserError(
+                f"{path}: knows {', '.join(self._spec.classes)}, and none of the detector's classes. "
+                "Train it on the detector's data set."
+            )
+        self._classifier = for_inference(classifier, self._device, choose_dtype(precision, self._device))
+        self._chunk = 256 if self._device.type == "cuda" else 16
+
+    def __call__(self, image: np.ndarray, found: Detections) -> Detections:
+        if not len(found):
+            return found
+        boxes, places = np.unique(found.boxes, axis=0, return_inverse=True)  # one box often has several labels
+        chunks = [self._beliefs(image, boxes[i : i + self._chunk]) for i in range(0, len(boxes), self._chunk)]
+        beliefs = np.concatenate(chunks)[places.ravel()]
+        return rescore(found, beliefs, self._spec.classes, self._spec.mix, self._nms_iou)
+
+    @torch.inference_mode()
+    def _beliefs(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """Every pass is filled up to one size, so that one set of kernels serves."""
+        crops = np.pad(cut_crops(image, boxes), ((0, self._chunk - len(boxes)), (0, 0), (0, 0), (0, 0)))
+        logits = self._classifier(torch.from_numpy(crops).to(self._device))
+        return logits[: len(boxes)].float().softmax(1).cpu().numpy()
+
+
+def rescore(found: Detections, beliefs: np.ndarray, known: tuple[str, ...], mix: float, nms_iou: float) -> Detections:
+    """Mix in `(N, len(known))` probabilities p.
+
+    A score s becomes s (1 - mix + mix p). Where another class is likelier, the box is added under it with s mix p.
+    """
+    own = class_places(found.classes, known)[found.labels]
+    rows, top = np.arange(len(found)), beliefs.argmax(1)
+    scores = np.where(own >= 0, found.scores * (1 - mix + mix * beliefs[rows, own]), found.scores)
+    others = class_places(known, found.classes)[top]
+    added = Detections(found.boxes, found.scores * mix * beliefs[rows, top], others, found.classes)
+    parts = [
+        Detections(found.boxes, scores, found.labels, found.classes),
+        added[(own >= 0) & (own != top) & (others >= 0)],
+    ]
+    pooled = best_first(concatenate(parts, found.classes))
+    return pooled[nms(pooled.boxes, pooled.labels, nms_iou, len(pooled))]
