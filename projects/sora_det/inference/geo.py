@@ -61,7 +61,8 @@ def check_georeference(raster: Raster) -> None:
 
 def _to_wgs84(raster: Raster, points: np.ndarray) -> np.ndarray:
     """`(..., 2)` x and y in pixels to longitude and latitude."""
-    x, y = raster.transform * (points[..., 0].ravel(), points[..., 1].ravel())
+    matrix = np.reshape(raster.transform[:6], (2, 3))
+    x, y = matrix[:, :2] @ points.reshape(-1, 2).T + matrix[:, 2:]
     try:
         degrees = np.array(transform(raster.crs, "EPSG:4326", x, y)).T
     except (CPLE_BaseError, CRSError):

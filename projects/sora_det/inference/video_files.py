@@ -57,6 +57,8 @@ class Video:
         self._stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         self._seconds = (self._container.duration or 0) / av.time_base
         self.rate = Fraction(self._stream.guessed_rate or self._stream.average_rate or 25)
+        if self._container.format.name == "avi":  # FFmpeg shortens its duration to fit a file that was cut
+            self._seconds = float(self._stream.frames * (self._stream.time_base or 0))
         self.length = self._stream.frames or round(self._seconds * self.rate) or None
 
     def __enter__(self) -> Video:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,7 +66,8 @@ def predict(
     from sora_det.models.weights import BUNDLED
 
     files = [weights] if isinstance(weights, Location) else list(weights or [BUNDLED])
-    options = {name: value for name, value in detector_options.items() if value is not None and value is not False}
+    defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
+    options = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
     if "classifier" in options:
         options["classifier"] = _content_hash(options["classifier"])
     settings = digest(__version__, [_content_hash(file) for file in files], conf, sorted(options.items()))
