@@ -1,0 +1,8 @@
+"""YOLOv9-e on VisDrone with SORA-DET's recipe. The PGI branch runs in training only."""
+
+from mmengine.config import read_base
+
+with read_base():
+    from .yolov9_s_visdrone import *
+
+model.update(backbone=dict(scale="e"), neck=dict(scale="e"), auxiliary=dict(scale="e"))
