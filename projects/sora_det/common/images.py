@@ -204,4 +204,6 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 def write_jpeg(path: str | Path, image: np.ndarray) -> None:
     """Write uint8 RGB atomically, with full colour resolution so that thin coloured lines stay sharp."""
+    import simplejpeg
+
     write_file(path, simplejpeg.encode_jpeg(np.ascontiguousarray(image), 90, colorsubsampling="444", fastdct=True))
