@@ -19,6 +19,7 @@ from sora_det.engine.optimizer import GroupingConstructor, SummingOptimWrapper
 from sora_det.engine.parallel import AerialDDP
 from sora_det.engine.reporting import ReportHook
 from sora_det.engine.schedule import ScheduleHook
+from sora_det.engine.transfer import TransferHook
 from sora_det.models.assigner import PairListAssigner
 from sora_det.models.backbones import SORABackbone, YOLOv9Backbone
 from sora_det.models.blocks import PRepConvBlock
@@ -31,7 +32,7 @@ for _registry, _parts in (
     (mmdet.MODELS, (PairListAssigner, TaskAlignedLoss)),
     (mmdet.DATASETS, (AerialDataset, AerialTrainingSet)),
     (mmdet.METRICS, (AerialMetric,)),
-    (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook)),
+    (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
     (mmdet.LOOPS, (TrainLoop, DetectorValLoop, DetectorTestLoop)),
     (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper,)),
     (mmdet.OPTIM_WRAPPER_CONSTRUCTORS, (GroupingConstructor,)),

@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--weights", nargs="?", const="bundled", metavar="W", help="fine-tune these weights; alone, the bundled ones"
     )
     parser.add_argument(
+        "--transfer", metavar="FILE", help="start from the blocks shared with another model, such as yolov9s.pt"
+    )
+    parser.add_argument(
         "--resume", nargs="?", const=True, default=False, metavar="CHECKPOINT", help="go on with a stopped run"
     )
     parser.add_argument("--verbose", action="store_true", help="also print mmengine's log")
@@ -28,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.train import train
 
-    names = ("work_dir", "epochs", "batch", "size", "weights", "device", "launcher", "verbose")
+    names = ("work_dir", "epochs", "batch", "size", "weights", "transfer", "device", "launcher", "verbose")
     train(
         args.config,
         args.data,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from sora_det.models.assigner import PairListAssigner
@@ -14,16 +15,27 @@ from sora_det.models.loss import TaskAlignedLoss
 from sora_det.models.necks import SBFPN, YOLOv9Neck
 from sora_det.models.network import Network, OneStageNetwork
 from sora_det.models.pgi import PGI
+from sora_det.models.recompute import recompute_blocks
 
 PARTS: dict[str, type[nn.Module]] = {
     part.__name__: part
     for part in (SORABackbone, YOLOv9Backbone, SBFPN, YOLOv9Neck, PGI, DFLHead, PairListAssigner, TaskAlignedLoss)
 }
 
+_PROBE_SIDE = 128
+
 
 def build_network(architecture: Mapping[str, Any], num_classes: int) -> Network:
-    """A network with fresh weights. Raises TypeError or ValueError for an architecture that makes no sense."""
-    return _one_stage(num_classes, **architecture)
+    """A network with fresh weights. Raises TypeError or ValueError for an architecture that makes no sense.
+
+    With an `rpn_head` it is an R-CNN. `with_cp` is MMDetection's name for activation checkpointing.
+    """
+    parts = dict(architecture)
+    with_cp = parts.pop("with_cp", False)
+    network = (_two_stage if "rpn_head" in parts else _one_stage)(num_classes, **parts)
+    if with_cp:
+        recompute_blocks(network)
+    return network
 
 
 def build_part(config: Mapping[str, Any], **defaults: Any) -> Any:
@@ -50,15 +62,35 @@ def _one_stage(
     assigner = build_part(head_config.pop("assigner", {"type": "PairListAssigner"}))
     criterion = build_part(head_config.pop("loss", {"type": "TaskAlignedLoss"}))
 
-    def after(part: nn.Module, *also: str) -> dict[str, Any]:
-        offered = {"in_channels": "out_channels", **{name: name for name in also}}
-        return {name: getattr(part, source) for name, source in offered.items() if hasattr(part, source)}
-
-    trunk = build_part(backbone)
-    pyramid = build_part(neck, **after(trunk))
-    head = build_part({**head_config, "num_classes": num_classes}, **after(pyramid, "strides"))
+    trunk, pyramid = _features(backbone, neck)
+    head = build_part({**head_config, "num_classes": num_classes}, **_describe_maps(trunk, pyramid))
+    if not isinstance(head, DFLHead):
+        raise ValueError(f"bbox_head is a {type(head).__name__}, and must be a DFLHead")
     side = side_head = None
     if auxiliary is not None:
-        side = build_part(auxiliary, **after(trunk))
-        side_head = DFLHead(num_classes, **after(side, "strides"))
+        side = build_part(auxiliary, in_channels=_describe_maps(trunk)["in_channels"])
+        side_head = DFLHead(num_classes, side.out_channels, side.strides)
     return OneStageNetwork(trunk, pyramid, head, assigner, criterion, side, side_head, auxiliary_weight)
+
+
+def _two_stage(num_classes: int, backbone: Mapping[str, Any], neck: Mapping[str, Any], **heads: Any) -> Network:
+    from sora_det.models.two_stage import TwoStageNetwork
+
+    return TwoStageNetwork(num_classes, *_features(backbone, neck), **heads)
+
+
+def _features(backbone: Mapping[str, Any], neck: Mapping[str, Any]) -> tuple[nn.Module, nn.Module]:
+    trunk = build_part(backbone)
+    widths = {"in_channels": _describe_maps(trunk)["in_channels"]} if dict(neck).get("type") in PARTS else {}
+    return trunk, build_part(neck, **widths)
+
+
+def _describe_maps(*chain: Any) -> dict[str, Any]:
+    """The widths and strides of what these parts make of an image. Ours state them; others have to be run."""
+    if type(chain[-1]) in PARTS.values():
+        return {"in_channels": chain[-1].out_channels, "strides": getattr(chain[-1], "strides", None)}
+    parts = nn.Sequential(*chain)
+    with torch.no_grad():
+        maps = parts.eval()(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+    parts.train()
+    return {"in_channels": [x.shape[1] for x in maps], "strides": [_PROBE_SIDE // x.shape[2] for x in maps]}

@@ -21,6 +21,7 @@ from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.config import load_config, set_data
 from sora_det.engine.reporting import REPORT, ReportHook
 from sora_det.engine.session import build_runner, console, processes
+from sora_det.models.transfer import read_source
 from sora_det.models.weights import BUNDLED, load_checkpoint, load_weights
 
 logger = logging.getLogger("sora_det")
@@ -38,6 +39,7 @@ def train(
     batch: int | None = None,
     size: int | None = None,
     weights: str | Path | None = None,
+    transfer: str | Path | None = None,
     resume: bool | str | Path = False,
     device: str | None = None,
     launcher: str = "none",
@@ -48,6 +50,7 @@ def train(
 
     Args:
         weights: a file to start from, or "bundled".
+        transfer: another model's weights, from which the blocks that both have are copied; see `transfer_weights`.
         resume: True goes on from the folder's checkpoint, or starts if there is none; a path names the checkpoint.
             The data, epochs, batch and size that are not given again are the checkpoint's.
         options: dotted config keys, as in `--cfg-options`.
@@ -68,6 +71,8 @@ def train(
         start = checkpoint or (BUNDLED if weights == "bundled" else weights) or cfg.get("load_from")
         if start and not checkpoint:
             load_weights(start)  # a clear error now, before anything is written
+        if transfer and not checkpoint:
+            _add_transfer(cfg, transfer, start)
         cfg.update(work_dir=str(folder), resume=checkpoint is not None, load_from=str(start) if start else None)
         with _claim(folder):
             _run(cfg, chosen, verbose)
@@ -108,6 +113,13 @@ def _follow_data(cfg: Config, data: str | Path | None, order: list[str] | None) 
         raise UserError(f"{root}: no such folder. Say where the data set is with --data.")
     set_data(cfg, root.absolute())
     cfg.model.classes = list(order or open_dataset(root).classes)
+
+
+def _add_transfer(cfg: Config, source: str | Path, weights: str | Path | None) -> None:
+    if weights:
+        raise UserError(f"--transfer {source}: the run already starts from {weights}. Give only one of the two.")
+    read_source(source)  # a clear error now, before anything is written
+    cfg.custom_hooks = [*cfg.get("custom_hooks", []), {"type": "TransferHook", "source": str(source)}]
 
 
 @contextmanager
