@@ -56,9 +56,13 @@ class RunFilesHook(Hook):
 
     A checkpoint's `state_dict` holds the averaged weights, which are the ones to use; the live ones lie beside it.
     With `load_from` and no `resume`, training starts from those weights, whatever their classes.
+
+    Args:
+        interval: epochs between writes, for very short epochs. A validated epoch and the last are always written.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, interval: int = 1) -> None:
+        self.interval = interval
         self._resumed: dict[str, Any] | None = None
         self._size: dict[str, float] = {}
 
@@ -107,6 +111,8 @@ class RunFilesHook(Hook):
     def after_epoch_end(self, runner: Runner) -> None:
         """The checkpoint goes last: a run killed before it repeats the epoch, and writes the same weights again."""
         folder, model, history = Path(runner.work_dir), unwrap(runner.model), runner.train_loop.history
+        if "AP" not in history[-1] and runner.epoch % self.interval and runner.epoch < runner.max_epochs:
+            return
         state = (model.average or model).network.state_dict()
         validated = [row for row in history if "AP" in row]
         if not validated or max(reversed(validated), key=fitness) is history[-1]:

@@ -23,7 +23,7 @@ _BRIEF = {
 }
 
 
-def demo(source: str | None = None, out: str | Path | None = None, epochs: int = 8, device: str | None = None) -> None:
+def demo(source: str | None = None, out: str | Path | None = None, epochs: int = 4, device: str | None = None) -> None:
     """Detect in `source`, or else in a drawn scene; then teach the bundled weights two new classes."""
     folder = free_name(Path("runs", "demo")) if out is None else Path(out)
     print("1/3  Detecting with the bundled weights", flush=True)
