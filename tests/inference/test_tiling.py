@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from painted import ShapeFinder, assert_boxes, assert_same, colour, paint
-from sora_det import Detector, UserError
+from sora_det import Detections, Detector, UserError
 from sora_det.inference import detector as detector_module
 from sora_det.inference import pixels
 from sora_det.inference.merging import Merger
@@ -196,3 +196,33 @@ def test_merging_holds_a_band_and_not_the_image():
         return most
 
     assert peak(8000) < 1.3 * peak(1000)
+
+
+def merged(*views):
+    """Hand-made detections of `SCENE`: for its first two tiles and then its overview, rows of box, score and label."""
+    windows = plan_windows(SCENE, 224, 256)
+    merger = Merger(windows, ("a", "b"))
+    for window, rows in zip(windows, views, strict=False):
+        rows = np.array(rows, np.float32).reshape(-1, 6)
+        boxes = rows[:, :4] - [window.left, window.top] * 2
+        merger.add(window, Detections(boxes, rows[:, 4], rows[:, 5].astype(np.int64), ("a", "b")))
+    return merger.finish()
+
+
+def test_a_piece_gives_way_to_the_whole_even_if_it_scores_higher_or_as_another_class():
+    whole = [230, 20, 300, 50]
+    for label in (0, 1):
+        found = merged([[230, 20, 256, 50, 0.95, label]], [[*whole, 0.6, 0]], [[*whole, 0.6, 0]])
+        assert (found.boxes.tolist(), found.names) == ([whole], ["a"])
+        assert found.scores == pytest.approx([0.6])
+
+
+def test_the_overview_has_no_say_on_what_it_cannot_see_and_most_on_large_objects():
+    found = merged([[10, 10, 18, 18, 0.9, 0], [40, 40, 140, 140, 0.9, 0]], [], [[300, 40, 400, 140, 0.9, 0]])
+    assert found.boxes[:, 0].tolist() == [10, 300, 40]
+    assert found.scores == pytest.approx([0.9, 0.9 * 0.67 ** (2 / 3), 0.9 * 0.33 ** (2 / 3)])
+
+
+def test_a_box_that_mostly_covers_a_better_one_is_faded_and_kept():
+    found = merged([[10, 10, 18, 18, 0.9, 0], [12, 10, 20, 18, 0.8, 0], [12, 10, 20, 18, 0.7, 1]])
+    assert found.scores == pytest.approx([0.9, 0.7, 0.8 * (1 - 0.6)])

@@ -6,6 +6,7 @@ whatever a window tells apart stays apart.
 
 1. Seams. Matched boxes become their mean; a whole box replaces cut ones; pieces without a whole become their union.
 2. Scales. Tiles and overview then vote on each object, the overview the more, the larger it sees the object.
+3. Echoes. What one-to-one matching leaves over beside a better box is not removed, but faded as in Soft-NMS.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sora_det.common.boxes import area, intersection
+from sora_det.common.boxes import area, intersection, iou
 from sora_det.common.detections import Detections
 from sora_det.common.nms import overlapping_pairs
 from sora_det.inference.ensemble import best_first, mean_boxes
@@ -29,11 +30,11 @@ PIECE_IOU = 0.15
 """Likewise for two pieces, whose boxes agree less: each bounds another part of a slanting object."""
 PIECE_TRUST = 0.5
 """What is left of the score of a piece that no other window completes."""
-OVERVIEW_SIDES = (4.0, 16.0)
-OVERVIEW_SHARES = (0.0, 0.5)
+OVERVIEW_SIDES = (5.0, 32.0)
+OVERVIEW_SHARES = (0.0, 0.67)
 """The overview's share of the vote on objects of those sides, in pixels of its input."""
-POWER = 1.0
-DROP = 0.25
+VOTE_POWER = 1.5
+"""Scores are averaged at this power, so that a sure box outlives a miss at the other scale."""
 
 _OUTWARD = np.array([-1, -1, 1, 1])
 
@@ -76,7 +77,7 @@ class Merger:
         cuts = ((frame - boxes) * _OUTWARD < EDGE / window.scale) & (overlaps > 0)
         # A piece that lies well inside the neighbouring window is seen better there, whatever it is taken for here.
         depths = (frame - boxes[:, [2, 3, 0, 1]]) * _OUTWARD
-        useful = ~(cuts & (depths < (1 - DROP) * overlaps)).any(1)
+        useful = ~(cuts & (depths < 0.75 * overlaps)).any(1)
         constants = (np.full(len(boxes), value) for value in (self._views, window.overview))
         seen = _Sightings(boxes, found.scores, found.labels, np.tile(frame, (len(boxes), 1)), cuts, *constants)
         self._waiting.append(seen.take(useful))
@@ -92,6 +93,8 @@ class Merger:
         across = _match(objects, objects.labels, objects.overview.astype(np.int64))
         found, groups = self._vote(objects, across), across[groups]
         unfinished = np.bincount(groups, seen.boxes[:, 3] > row, len(found)) > 0
+        better, worse = _fade_echoes(found)
+        unfinished[better[unfinished[worse]]] = True
         self._waiting = [seen.take(unfinished[groups])]
         return best_first(found[~unfinished])
 
@@ -101,9 +104,9 @@ class Merger:
         sides = np.sqrt(_largest(area(objects.boxes), groups, count)) * self._overview_scale
         share = np.interp(np.log(sides + 1e-9), np.log(OVERVIEW_SIDES), OVERVIEW_SHARES)[groups]
         shares = np.where(objects.overview, np.maximum(share, 1e-3), 1 - share)
-        votes = shares * np.where(whole, objects.scores, PIECE_TRUST * objects.scores) ** POWER
+        votes = shares * np.where(whole, objects.scores, PIECE_TRUST * objects.scores) ** VOTE_POWER
         boxes = mean_boxes(objects.boxes, np.where(whole, votes, votes * 1e-6), groups, count)
-        scores = (np.bincount(groups, votes, count) ** (1 / POWER)).clip(max=1)
+        scores = (np.bincount(groups, votes, count) ** (1 / VOTE_POWER)).clip(max=1)
         labels = _largest(objects.labels, groups, count)
         return Detections(boxes.astype(np.float32), scores.astype(np.float32), labels, self._classes)
 
@@ -149,7 +152,7 @@ def _stitch(seen: _Sightings, groups: np.ndarray) -> _Sightings:
     counted = whole | ~has_whole[groups]
     union, frames = (_largest(boxes * _OUTWARD, groups, count) * _OUTWARD for boxes in (seen.boxes, seen.frames))
     boxes = np.where(has_whole[:, None], mean_boxes(seen.boxes, seen.scores * whole, groups, count), union)
-    scores = _largest(seen.scores * counted, groups, count)
+    scores = np.bincount(groups, seen.scores * counted, count) / np.bincount(groups, counted, count)
     cuts = _largest(seen.cuts & (seen.frames == frames[groups]), groups, count) & ~has_whole[:, None]
     labels, views, overview = (_largest(column, groups, count) for column in (seen.labels, seen.views, seen.overview))
     return _Sightings(boxes, scores, labels, frames, cuts, views, overview)
@@ -160,3 +163,13 @@ def _largest(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     largest[groups] = values
     np.maximum.at(largest, groups, values)
     return largest
+
+
+def _fade_echoes(found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """Lower, in place, the score of each box that mostly covers a better one. Returns the pairs, better and worse."""
+    a, b = overlapping_pairs(found.boxes, found.labels, SAME_IOU)
+    better, worse = np.where(found.scores[a] >= found.scores[b], (a, b), (b, a))
+    overlaps = np.zeros(len(found), np.float32)
+    np.maximum.at(overlaps, worse, iou(found.boxes[better], found.boxes[worse]))
+    found.scores[:] *= 1 - overlaps
+    return better, worse

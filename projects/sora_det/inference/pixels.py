@@ -63,7 +63,7 @@ def as_reader(source: Source) -> WindowReader:
 def as_readers(sources: Iterable[Source], decoders: int) -> Iterator[WindowReader]:
     """Files are decoded ahead. Anything else is drawn only when asked for, since drawing may close the one before."""
     for are_files, run in groupby(sources, lambda source: isinstance(source, str | os.PathLike)):
-        yield from ordered_map(as_reader, run, decoders) if are_files else map(as_reader, run)
+        yield from ordered_map(as_reader, run, decoders) if are_files else map(as_reader, run)  # noqa: B031
 
 
 def read_window(reader: WindowReader, window: Window) -> np.ndarray | None:
