@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
@@ -31,6 +33,14 @@ def resize(image: np.ndarray, shape: Shape) -> np.ndarray:
         return image
     shrinking = max(shape) < max(image.shape[:2])
     return cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+
+
+def to_canvas(images: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+    """uint8 `(B, H, W, 3)`: the images resized to `shape`, and padded right and below."""
+    canvas = np.full((len(images), *padded_shape(shape), 3), PAD_VALUE, np.uint8)
+    for place, image in zip(canvas, images, strict=True):
+        place[: shape[0], : shape[1]] = resize(image, shape)
+    return canvas
 
 
 def rescale_boxes(boxes: np.ndarray, source: Shape, target: Shape) -> np.ndarray:

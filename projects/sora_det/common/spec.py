@@ -11,6 +11,9 @@ from sora_det.common.errors import UserError
 
 FORMAT_VERSION = 1
 MAX_SIZE = 8192
+SPEC_KEY = "sora_det"
+"""The name under which a file's metadata holds the description."""
+BUNDLED = Path(__file__).parents[1] / "weights" / "sora_det_visdrone.safetensors"
 
 Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
 

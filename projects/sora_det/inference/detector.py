@@ -55,7 +55,8 @@ class Detector:
     >>> found.boxes, found.scores, found.names
 
     Args:
-        weights: a weights file or checkpoint, or a list of them for an ensemble. By default the bundled weights.
+        weights: a weights file, checkpoint or exported model, or a list of them for an ensemble. By default the
+            bundled weights.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         size: the long side at which a whole image is seen. By default the one stored in the weights.
         tile: "auto" cuts an image into tiles when shrinking it would lose small objects, and "off" never does.
@@ -66,6 +67,7 @@ class Detector:
         classifier: the file of a crop classifier that rescores the detections.
         precision: "float32", "bfloat16" or "float16". By default the fastest that the device has.
         batch: images or tiles per pass. By default what suits the device.
+        runtime: for an exported model, "openvino", "onnxruntime" or "tensorrt". By default the fastest installed.
 
     Attributes:
         classes: the class names, which `Detections.labels` index.
@@ -86,6 +88,7 @@ class Detector:
         classifier: str | os.PathLike[str] | None = None,
         precision: str | None = None,
         batch: int | None = None,
+        runtime: str | None = None,
     ) -> None:
         self._given_size = _whole_number("size", size, PAD_MULTIPLE, MAX_SIZE)
         self._batch = _whole_number("batch", batch, 1, MAX_BATCH)
@@ -97,7 +100,7 @@ class Detector:
             raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
         self._conf = float(conf)
 
-        runtimes = open_runtimes(weights, device, precision)
+        runtimes = open_runtimes(weights, device, precision, runtime)
         sizes = [self._given_size or runtime.spec.preprocessing.size for runtime in runtimes]
         self._lead = runtimes[sizes.index(max(sizes))]
         self.size, self.device = max(sizes), self._lead.device

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
@@ -12,12 +13,15 @@ import numpy as np
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.resize import Shape
-from sora_det.common.spec import ModelSpec
+from sora_det.common.spec import BUNDLED, ModelSpec
+from sora_det.inference.exported import Export, export_file, load_export
+from sora_det.inference.runtime_names import RUNTIMES
 
 if TYPE_CHECKING:
     from sora_det.models.weights import Weights
 
-WeightsSource: TypeAlias = "str | os.PathLike[str] | Weights | Runtime | None"
+Model: TypeAlias = "Weights | Export"
+WeightsSource: TypeAlias = "str | os.PathLike[str] | Model | Runtime | None"
 
 
 @runtime_checkable
@@ -47,21 +51,55 @@ class Runtime(Protocol):
 
 
 def open_runtimes(
-    weights: WeightsSource | Sequence[WeightsSource], device: str | None, precision: str | None
+    weights: WeightsSource | Sequence[WeightsSource],
+    device: str | None,
+    precision: str | None,
+    runtime: str | None = None,
 ) -> list[Runtime]:
-    """A runtime for each weights file or checkpoint. None stands for the bundled weights."""
+    """A runtime for each weights file, checkpoint or exported model. None stands for the bundled weights."""
     members = weights if isinstance(weights, list | tuple) else [weights]
     if not members:
         raise UserError("weights: the list is empty. Name a weights file, or leave it out for the bundled ones.")
-    return [each if isinstance(each, Runtime) else _open(each, device, precision) for each in members]
+    if runtime not in (None, *RUNTIMES):
+        raise UserError(f"runtime {runtime!r}: is unknown. Choose from {', '.join(RUNTIMES)}.")
+    return [each if isinstance(each, Runtime) else _open(each, device, precision, runtime) for each in members]
 
 
-def _open(weights: object, device: str | None, precision: str | None) -> Runtime:
-    from sora_det.inference.torch_runtime import TorchRuntime
-    from sora_det.models.weights import Weights, load_weights
+def load_model(path: str | os.PathLike[str] | None = None) -> Model:
+    """Read a weights file, a checkpoint or an exported model; by default the bundled weights."""
+    if path is not None and (file := export_file(path)):
+        return load_export(file)
+    if find_spec("torch") is None:
+        raise UserError(
+            f"{path or BUNDLED}: needs PyTorch, which is not installed. Give a model from `sora-det export`, "
+            "or install SORA-DET in full."
+        )
+    from sora_det.models.weights import load_weights
 
+    return load_weights(None if path is None else Path(path).expanduser())
+
+
+def measure_model(model: Model) -> dict[str, float]:
+    """`models.size.measure`, which an export carries with it."""
+    if isinstance(model, Export):
+        return {**model.details.sizes}  # type: ignore[dict-item]
+    from sora_det.models.size import measure
+
+    return measure(model.build())
+
+
+def _open(weights: object, device: str | None, precision: str | None, runtime: str | None) -> Runtime:
     if weights is None or isinstance(weights, str | os.PathLike):
-        weights = load_weights(None if weights is None else Path(weights).expanduser())
+        weights = load_model(weights)
+    if isinstance(weights, Export):
+        from sora_det.inference.choosing import open_export
+
+        return open_export(weights, device, precision, runtime)
+    from sora_det.inference.torch_runtime import TorchRuntime
+    from sora_det.models.weights import Weights
+
     if not isinstance(weights, Weights):
         raise UserError(f"weights: a {type(weights).__name__} is not a set of weights. Give a weights file's path.")
+    if runtime not in (None, "pytorch"):
+        raise UserError(f"{weights.path}: {runtime} runs exported models only. Write one with `sora-det export`.")
     return TorchRuntime(weights.build(), weights.spec, device, precision)

@@ -5,13 +5,12 @@ Few cells hold an object, so this saves nearly all of the branch: a seventh of S
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sora_det.inference.picking import pick
 from sora_det.models.decode import Candidates
 from sora_det.models.head import DFLHead, decode_boxes
 from sora_det.models.network import Network, OneStageNetwork
@@ -44,24 +43,18 @@ class SparseHeadNetwork:
             F.linear(_cells(branch[1](branch[0](x))).float(), *last)  # type: ignore[index]
             for x, branch, last in zip(maps, network.head.cls, self._last, strict=True)
         ]
-        min_logit = math.log(min_score / (1 - min_score)) - 1e-3 if 0 < min_score < 1 else -math.inf
         return [
-            self._decode([x[image] for x in maps], logits.numpy(), min_logit, limit)
+            self._decode([x[image] for x in maps], logits.numpy(), min_score, limit)
             for image, logits in enumerate(torch.cat(levels, 1))
         ]
 
-    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_logit: float, limit: int) -> Candidates:
-        logits = class_logits.ravel()
-        picked = np.flatnonzero(~(logits < min_logit))
-        if len(picked) > limit:
-            picked = np.sort(picked[np.argpartition(-logits[picked], limit)[:limit]])
-        picked = picked[np.argsort(-logits[picked], kind="stable")]
-        anchors, labels = np.divmod(picked, class_logits.shape[1])
+    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_score: float, limit: int) -> Candidates:
+        anchors, labels, logits = pick(class_logits, min_score, limit)
         anchors, places = np.unique(anchors, return_inverse=True)
         starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)])
         by_level = np.split(anchors, np.searchsorted(anchors, starts[1:-1]))
         boxes = [box(x, cells - start) for box, x, cells, start in zip(self._box, maps, by_level, starts, strict=False)]
-        scores = torch.from_numpy(logits[picked]).sigmoid()
+        scores = torch.from_numpy(logits).sigmoid()
         return Candidates(torch.cat(boxes)[torch.from_numpy(places)], scores, torch.from_numpy(labels))
 
 

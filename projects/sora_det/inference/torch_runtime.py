@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.resize import PAD_VALUE, Shape, padded_shape, resize
+from sora_det.common.resize import Shape, to_canvas
 from sora_det.common.spec import ModelSpec
 from sora_det.inference.cuda_graphs import GraphCache
 from sora_det.inference.device_resize import DeviceResize
@@ -120,10 +120,7 @@ def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
 
 
 def _canvas(images: Sequence[np.ndarray], shape: Shape) -> Tensor:
-    canvas = np.full((len(images), *padded_shape(shape), 3), PAD_VALUE, np.uint8)
-    for place, image in zip(canvas, images, strict=True):
-        place[: shape[0], : shape[1]] = resize(image, shape)
-    return torch.from_numpy(canvas).permute(0, 3, 1, 2)
+    return torch.from_numpy(to_canvas(images, shape)).permute(0, 3, 1, 2)
 
 
 def _by_image(candidates: Candidates) -> list[Candidates]:

@@ -16,12 +16,10 @@ from torch import Tensor
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
-from sora_det.common.spec import ModelSpec
+from sora_det.common.spec import BUNDLED, SPEC_KEY, ModelSpec
 from sora_det.models.build import build_network
 from sora_det.models.network import Network
 
-BUNDLED = Path(__file__).parents[1] / "weights" / "sora_det_visdrone.safetensors"
-SPEC_KEY = "sora_det"
 NETWORK_PREFIX = "network."
 """What a checkpoint puts before the names in a weights file."""
 

@@ -1,4 +1,4 @@
-"""What a config or a weights file holds."""
+"""What a config, a weights file or an exported model holds."""
 
 from __future__ import annotations
 
@@ -6,24 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from sora_det.common.errors import UserError
-from sora_det.models.size import measure
-from sora_det.models.weights import load_weights
+from sora_det.inference.exported import export_file
+from sora_det.inference.runtime import load_model, measure_model
 
 
 def describe(source: str | Path | None = None) -> dict[str, Any]:
     """Parameter counts, GFLOPs at 640 x 640, input size and classes; by default of the bundled weights."""
-    if source is None or (Path(source).suffix != ".py" and (Path(source).suffix or Path(source).is_file())):
-        weights = load_weights(source)
-        network, spec = weights.build(), weights.spec
+    if source is None or export_file(source) or _is_weights(Path(source)):
+        stored = load_model(source)
+        sizes, spec = measure_model(stored), stored.spec
     else:
         from mmdet.registry import MODELS
 
         from sora_det.engine.config import load_config
+        from sora_det.models.size import measure
 
         config = load_config(source)
         try:
             model = MODELS.build(config.model)
         except (TypeError, ValueError, KeyError) as error:
             raise UserError(f"{config.filename}: its model cannot be built ({error}). Correct it.") from error
-        network, spec = model.network, model.spec
-    return {**measure(network), "size": spec.preprocessing.size, "classes": list(spec.classes)}
+        sizes, spec = measure(model.network), model.spec
+    return {**sizes, "size": spec.preprocessing.size, "classes": list(spec.classes)}
+
+
+def _is_weights(path: Path) -> bool:
+    return path.suffix != ".py" and bool(path.suffix or path.is_file())

@@ -21,8 +21,7 @@ from sora_det.evaluation.record import FILE_NAME, read_record, write_record
 from sora_det.evaluation.results import write_results
 from sora_det.evaluation.scores import Scores
 from sora_det.inference.detector import Detector
-from sora_det.models.size import measure
-from sora_det.models.weights import Weights, load_weights
+from sora_det.inference.runtime import Model, load_model, measure_model
 from sora_det.visualization.report import write_report
 
 logger = logging.getLogger("sora_det")
@@ -47,7 +46,7 @@ def test(
 
     `options` are `Detector`'s. The result files, the record and the report go to `out`.
     """
-    members = [load_weights(path) for path in weights] or [load_weights()]
+    members = [load_model(path) for path in weights] or [load_model()]
     chosen = open_dataset(data).split(split)
     check_classes(members, chosen)
     check_images(chosen)
@@ -60,7 +59,7 @@ def test(
     return scores
 
 
-def check_classes(members: Sequence[Weights], split: Split) -> None:
+def check_classes(members: Sequence[Model], split: Split) -> None:
     """Say before any image is read that weights and data have no class in common."""
     wanted = {name.casefold() for name in split.classes}
     for member in members:
@@ -82,7 +81,7 @@ def output_folder(out: str | Path | None) -> Path:
 
 def conclude(
     folder: Path,
-    members: Sequence[Weights],
+    members: Sequence[Model],
     options: Mapping[str, Any],
     split: Split,
     detections: Sequence[Detections],
@@ -94,12 +93,12 @@ def conclude(
 ) -> None:
     """Write the result files, the record for `sora-det table`, the report and, if asked, a drawing per image."""
     path = members[0].path.resolve()
-    name = name or (path.parent.name if path.stem in ("best", "last") else path.stem)
+    name = name or (path.parent.name if path.stem in ("best", "last", "model") else path.stem)
     written = write_results(split, detections, folder)
     facts = {"Weights": ", ".join(str(member.path) for member in members), "Command": command or ""}
     if scores is not None:
         detector = Detector(members, **{**options, "conf": SHOWN_SCORE})
-        sizes = [measure(member.build()) for member in members]
+        sizes = [measure_model(member) for member in members]
         extra = {key: sum(size[key] for size in sizes) for key in sizes[0]}
         latency = _latency(detector, split.paths[0])
         facts |= {"Input": f"{detector.size} px", "Latency": f"{latency:.1f} ms on {detector.device}"}

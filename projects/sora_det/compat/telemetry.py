@@ -1,0 +1,33 @@
+"""OpenVINO, NNCF and ONNX Runtime report their use to their makers, from the moment that they are imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+from sora_det.common.errors import UserError
+
+_EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "openvino": "openvino", "nncf": "int8", "mmdeploy": "mmdeploy"}
+
+
+def silence_telemetry() -> None:
+    """For this process only: no consent file is read or written."""
+    # OpenVINO and NNCF fall back on stubs of their own when the sender cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def import_silently(name: str) -> Any:
+    """One of the deployment packages, with its telemetry off. All our code imports them through here."""
+    silence_telemetry()
+    try:
+        module = import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}, which is not installed. Run: pip install 'sora-det[{_EXTRAS[name]}]'"
+        ) from error
+    if name == "onnxruntime":
+        module.disable_telemetry_events()  # Windows ignores the variable
+    return module

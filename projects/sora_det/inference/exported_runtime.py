@@ -1,0 +1,103 @@
+"""What the runtimes of exported models share.
+
+A graph runs from raw images to final boxes, for programs that have nothing else. Our runtimes run only its middle:
+OpenCV resizes several times as fast, and a threshold on the host spares nearly all of the top-k and the decoding.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.common.resize import Shape, to_canvas
+from sora_det.inference.exported import EXPORT_AGAIN, Export
+from sora_det.inference.picking import pick
+
+MAX_LANES = 4
+
+
+class ExportedRuntime(ABC):
+    """A `Runtime`. A lone image gets all the cores; in a stream, each lane has a pass of its own in flight."""
+
+    def __init__(self, export: Export) -> None:
+        self.spec, self.device = export.spec, "cpu"
+        self._path, self._details = export.path, export.details
+        self._threads = usable_cores()
+        self.lanes = min(self._threads, MAX_LANES)
+        self._lock, self._local = threading.Lock(), threading.local()
+
+    def enter_lane(self) -> None:
+        self._local.in_lane = self.lanes > 1
+
+    def batch_size(self, shape: Shape) -> int:
+        return 1
+
+    def candidates(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
+        canvas = to_canvas(images, shape)
+        try:
+            outputs = self._run(canvas, getattr(self._local, "in_lane", False))
+            results = [
+                from_logits(outputs[0][image], outputs[1][image], outputs[2], min_score, limit, self.spec.classes)
+                if self._details.one_stage
+                else from_rows(*(each[image, :limit] for each in outputs), classes=self.spec.classes)  # type: ignore[misc]
+                for image in range(len(images))
+            ]
+        except UserError:
+            raise
+        except Exception as error:  # a damaged graph raises nearly any kind
+            raise self._cannot_run(error) from error
+        if not all(np.isfinite(found.scores).all() and np.isfinite(found.boxes).all() for found in results):
+            raise UserError(f"{self._path}: its output is not a number. Try --precision float32.")
+        return [found[found.scores > min_score] for found in results]
+
+    @abstractmethod
+    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[np.ndarray]:
+        """`Details.inner` for a uint8 `(B, H, W, 3)` canvas. The arrays may be reused by this thread's next call."""
+
+    def _cannot_run(self, error: Exception) -> UserError:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
+        return UserError(f"{self._path}: its graph cannot be run ({reason}). {EXPORT_AGAIN}")
+
+
+def from_logits(
+    box_logits: np.ndarray,
+    class_logits: np.ndarray,
+    anchors: np.ndarray,
+    min_score: float,
+    limit: int,
+    classes: tuple[str, ...],
+) -> Detections:
+    """`models.decode.top_candidates` for one image, without torch."""
+    if class_logits.shape != (len(anchors), len(classes)):
+        raise ValueError(f"it scores {class_logits.shape[-1]} classes and names {len(classes)}")
+    picked, labels, logits = pick(class_logits, min_score, limit)
+    cells, places = np.unique(picked, return_inverse=True)
+    # With the bins first, each reduction is over whole rows.
+    bins = box_logits[cells].reshape(-1, box_logits.shape[1] // 4).T.copy()
+    shares = np.exp(bins - bins.max(0))
+    steps = (shares * np.arange(len(bins), dtype=np.float32)[:, None]).sum(0) / shares.sum(0)
+    centres, sides = anchors[cells, :2], steps.reshape(-1, 4) * anchors[cells, 2:]
+    boxes = np.hstack([centres - sides[:, :2], centres + sides[:, 2:]])
+    return Detections(boxes[places], np.exp(-np.logaddexp(0, -logits)), labels, classes)
+
+
+def from_rows(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> Detections:
+    """One image's rows of a graph's output, without the spare ones."""
+    if boxes.shape != (len(scores), 4) or not 0 <= labels.min() <= labels.max() < len(classes):
+        raise ValueError(f"its output is not boxes of {len(classes)} classes")
+    return Detections(boxes, scores, labels.astype(np.int64), classes)[scores != 0]
+
+
+def usable_cores() -> int:
+    """As PyTorch counts them: `OMP_NUM_THREADS`, else the physical cores that this process may use."""
+    if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(wanted):
+        return int(wanted)
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

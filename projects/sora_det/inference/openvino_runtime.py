@@ -1,0 +1,98 @@
+"""Running an exported model with OpenVINO, on the CPU."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.compat.telemetry import import_silently
+from sora_det.inference.exported import CANVAS, Export
+from sora_det.inference.exported_runtime import ExportedRuntime
+
+MAX_COMPILED_SHAPES = 4
+"""Compiling for one shape takes some tenths of a second and saves a tenth of each pass. Later shapes share a model."""
+
+_PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+class OpenVINORuntime(ExportedRuntime):
+    def __init__(self, export: Export, precision: str | None) -> None:
+        super().__init__(export)
+        self._core = import_silently("openvino").Core()
+        self._precision = self._choose(precision)
+        try:
+            self._model = middle(read_model(self._core, export), export.details.inner)
+        except Exception as error:
+            raise self._cannot_run(error) from error
+        self._shapes: set[tuple[int, ...]] = set()
+        self._compiled: dict[object, Any] = {}
+
+    def _choose(self, precision: str | None) -> str:
+        """bfloat16 where the processor has it, as in PyTorch. An R-CNN's boxes pass through its layers."""
+        has = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") if self._details.one_stage else []
+        offered = [name for name, mark in (("bfloat16", "BF16"), ("float16", "FP16")) if mark in has]
+        if precision not in (None, "float32", *offered):
+            raise UserError(f"precision {precision!r}: OpenVINO cannot run {self._path} in it here. Leave it out.")
+        return _PRECISIONS[precision or ("bfloat16" if "bfloat16" in offered else "float32")]
+
+    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[np.ndarray]:
+        with self._lock:
+            if len(self._shapes) < MAX_COMPILED_SHAPES:
+                self._shapes.add(canvas.shape)
+            key = canvas.shape if canvas.shape in self._shapes else None, in_lane
+            if key not in self._compiled:
+                self._compiled[key] = self._compile(*key)
+        requests = vars(self._local).setdefault("requests", {})
+        if key not in requests:
+            requests[key] = self._compiled[key].create_infer_request()
+        return requests[key].infer(canvas, share_inputs=True, share_outputs=True).to_tuple()
+
+    def _compile(self, shape: tuple[int, ...] | None, in_lane: bool) -> Any:
+        model = self._model.clone()
+        if shape is not None:
+            model.reshape(list(shape))
+        settings = {
+            "INFERENCE_PRECISION_HINT": self._precision,
+            "INFERENCE_NUM_THREADS": self._threads,
+            "NUM_STREAMS": str(self.lanes if in_lane else 1),
+            "ENABLE_CPU_PINNING": False,
+        }
+        return self._core.compile_model(model, "CPU", settings)
+
+
+def read_model(core: Any, export: Export) -> Any:
+    """The whole graph of either kind of file."""
+    openvino = import_silently("openvino")
+    if export.tensors is None:
+        return from_onnx(export.graph, (CANVAS, *export.details.inner))
+    return core.read_model(export.graph, openvino.Tensor(np.frombuffer(export.tensors, np.uint8).copy()))
+
+
+def from_onnx(graph: bytes, inner: Sequence[str]) -> Any:
+    """Convert and simplify, in such a way that these inner tensors survive with their names."""
+    onnx, openvino = import_silently("onnx"), import_silently("openvino")
+    proto = onnx.load_model_from_string(graph)
+    outputs = len(proto.graph.output)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    for side in proto.graph.input[0].type.tensor_type.shape.dim[:3]:
+        side.dim_value = -1
+    model = openvino.convert_model(io.BytesIO(proto.SerializeToString()))
+    return openvino.Model(model.get_results()[:outputs], model.get_parameters(), "sora_det")
+
+
+def middle(model: Any, outputs: Sequence[str]) -> Any:
+    """A copy of the part from a uint8 canvas of any shape to these inner tensors."""
+    openvino = import_silently("openvino")
+    model = model.clone()
+    tensors = {name: out for node in model.get_ops() for out in node.outputs() for name in out.get_names()}
+    canvas = openvino.opset13.parameter([-1, -1, -1, 3], np.uint8)
+    pixels = openvino.opset13.convert(canvas, np.float32).output(0)
+    for reader in tensors[CANVAS].get_target_inputs():
+        reader.replace_source_output(pixels)
+    part = openvino.Model([tensors[name] for name in outputs], [canvas])
+    part.validate_nodes_and_infer_types()
+    return part
