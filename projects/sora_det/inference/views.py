@@ -62,6 +62,11 @@ class Viewer:
         return results
 
 
+def candidate_limit(detections: int) -> int:
+    """How many candidates go into an NMS that keeps this many boxes."""
+    return max(CANDIDATES_PER_DETECTION * detections, MIN_CANDIDATES)
+
+
 def _zoomed(shape: Shape, zoom: float, *, whole_strides: bool) -> Shape:
     step = PAD_MULTIPLE if whole_strides else 1
     return fitted_shape(shape, max(1, math.floor(max(shape) * zoom / step + 0.5)) * step)
@@ -71,7 +76,7 @@ def _detect(
     runtime: Runtime, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int
 ) -> list[Detections]:
     results = []
-    for found in runtime.candidates(images, shape, min_score, max(CANDIDATES_PER_DETECTION * limit, MIN_CANDIDATES)):
+    for found in runtime.candidates(images, shape, min_score, candidate_limit(limit)):
         found = found[nms(found.boxes, found.labels, runtime.spec.nms_iou, limit)]
         boxes = rescale_boxes(found.boxes, shape, images[0].shape[:2])
         results.append(replace(found, boxes=boxes)[area(boxes) > 0])
