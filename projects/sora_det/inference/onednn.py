@@ -20,14 +20,20 @@ class PackedConv(nn.Module):
         self.weight, self.bias = conv.weight, conv.bias
         self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self._activation = "swish" if layer.act else "none"
-        self._packed: Tensor | None = None
+        self._by_shape: dict[torch.Size, Tensor] = {}
+        self._by_layout: dict[bytes, Tensor] = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._packed is None:  # the best layout depends on the input; one that suits less well is still right
-            self._packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry, x.shape)
+        if (weight := self._by_shape.get(x.shape)) is None:
+            weight = self._by_shape[x.shape] = self._pack(x.shape)
         return torch.ops.mkldnn._convolution_pointwise.default(
-            x, self._packed, self.bias, *self._geometry, self._activation, [], ""
+            x, weight, self.bias, *self._geometry, self._activation, [], ""
         )
+
+    def _pack(self, shape: torch.Size) -> Tensor:
+        """The layout depends on the input's shape, and a wrong one is converted on every call. There are few."""
+        packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry, shape)
+        return self._by_layout.setdefault(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes(), packed)
 
 
 def pack_convolutions(module: nn.Module) -> None:
