@@ -1,9 +1,11 @@
 """Peak memory and time of `sora-det predict` on square GeoTIFFs of growing size.
 
-    python benchmarks/raster.py --image PHOTO [--sides 10000 20000 40000] [--strips] [--weights W]
+    python benchmarks/raster.py --image PHOTO [--sides 10000 20000 40000] [--strips] [--narrow]
 
 Each raster is the photo repeated, JPEG-compressed, with data in every pixel. The command runs as users run it, and
 writes GeoJSON and the overview drawing. Its processor time is given too, which other work on the machine hardly moves.
+--narrow swaps the bundled weights for a thin network with random ones, so that a CPU gets through the largest size in
+minutes; its threshold is set so that it gives many boxes to merge and write.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -40,12 +43,37 @@ def write_raster(path: Path, photo: np.ndarray, side: int, strips: bool) -> None
             file.write(row.take(rows, axis=1, mode="wrap"), window=Window(0, top, side, len(rows)))
 
 
+def save_narrow_network(path: Path, image: Path) -> float:
+    """Returns the threshold to use."""
+    import torch
+
+    from sora_det import Detector
+    from sora_det.common.spec import ModelSpec
+    from sora_det.models.build import build_network
+    from sora_det.models.weights import save_weights
+
+    torch.manual_seed(0)
+    architecture = {
+        "backbone": {"type": "SORABackbone", "widths": [4, 8, 16, 16, 16], "depth": 1},
+        "neck": {"type": "SBFPN", "widths": [8, 16, 16, 16], "depth": 1},
+        "bbox_head": {"type": "DFLHead"},
+    }
+    network, photo = build_network(architecture, 1).train(), read_image(image)[:640, :640]
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1  # one pass sets the statistics; without them every pixel would score alike
+    with torch.no_grad():
+        network.candidates(torch.from_numpy(photo.copy()).permute(2, 0, 1)[None], 1)
+    save_weights(path, ModelSpec(architecture, ("object",)), network.state_dict())
+    return float(Detector(path, conf=0)(photo).scores[10])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--image", type=Path, required=True, help="an aerial photo")
     parser.add_argument("--sides", type=int, nargs="+", default=[10000, 20000, 40000])
     parser.add_argument("--strips", action="store_true", help="store rows, as GDAL does by default, and not tiles")
-    parser.add_argument("--weights", help="default: the bundled weights")
+    parser.add_argument("--narrow", action="store_true", help="use a thin network with random weights")
     args = parser.parse_args()
 
     print(f"{'side':>7} {'objects':>9} {'peak GiB':>9} {'wall s':>8} {'CPU s':>8} {'CPU s/Mpx':>10} {'of first':>9}")
@@ -55,10 +83,13 @@ def main() -> None:
             raster, out = Path(folder, "map.tif"), Path(folder, "out")
             write_raster(raster, read_image(args.image), side, args.strips)
             command = [sys.executable, "-m", "sora_det", "predict", raster, "--out", out, "--format", "geojson"]
+            if args.narrow:
+                # In a process of its own: on Linux a child's peak memory starts from its parent's.
+                with ProcessPoolExecutor(1) as pool:
+                    conf = pool.submit(save_narrow_network, Path(folder, "narrow.safetensors"), args.image).result()
+                command += ["--weights", Path(folder, "narrow.safetensors"), "--conf", str(conf)]
             start = time.perf_counter()
-            process = subprocess.Popen(
-                command + ["--weights", args.weights] * bool(args.weights), stdout=subprocess.DEVNULL
-            )
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             wall = time.perf_counter() - start
             if status:

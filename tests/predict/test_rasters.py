@@ -114,7 +114,7 @@ def test_a_turned_tiff_photo_is_upright(tmp_path):
 
 
 def test_the_overview_is_the_picture_shrunk(tmp_path, by_window, monkeypatch):
-    monkeypatch.setattr(rasters, "_OVERVIEW_WINDOW", 50)
+    monkeypatch.setattr(rasters, "_WINDOW", 50)
     pixels = scene(shape=(210, 300))
     overview = Raster(save_raster(tmp_path / "a.tif", pixels)).overview(100)
     np.testing.assert_allclose(overview, pixels.reshape(70, 3, 100, 3, 3).mean(axis=(1, 3)), atol=0.51)

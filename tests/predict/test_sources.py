@@ -26,7 +26,8 @@ def test_files_folders_and_globs(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "f/pipe.jpg")
     assert found("f") == ["f/a.webp", "f/b.JPG", "f/deep/c.MP4"]
     assert found("f/*.*") == ["f/a.webp", "f/b.JPG"]
-    assert found("[1].png", "x") == ["[1].png", "x"]
+    (tmp_path / "link.png").symlink_to("[1].png")
+    assert found("[1].png", "x", "link.png") == ["[1].png", "x", "link.png"]
     assert found("f/b.JPG", "f", tmp_path / "f/a.webp") == ["f/b.JPG", "f/a.webp", "f/deep/c.MP4"]
 
 

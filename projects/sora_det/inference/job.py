@@ -213,9 +213,11 @@ class Job:
                 journal.add(part)
             if self.drawings:
                 if writer is None:
-                    scratch = files.enter_context(self.folder.writing(task.drawing))
-                    writer = files.enter_context(VideoWriter(scratch, video.rate / self.every, shape))
-                writer.write(draw_detections(frame.image, frame.found, frame.track_ids), frame.time)
+                    # Under a fixed name, what a killed job leaves is replaced by the next run, and does not pile up.
+                    unfinished = journal.path.with_suffix(".mp4")
+                    files.callback(unfinished.replace, files.enter_context(self.folder.writing(task.drawing)))
+                    writer = files.enter_context(VideoWriter(unfinished, video.rate / self.every, shape))
+                writer.write(draw_detections(frame.image, frame.found, frame.track_ids, steady=True), frame.time)
 
         if journal.count:
             _log.info("%s: %d frame(s) were done by an earlier run.", task.source.file_name, journal.count)

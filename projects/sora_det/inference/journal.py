@@ -18,7 +18,7 @@ import numpy as np
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.inference.gps import Position
-from sora_det.inference.sources import Source
+from sora_det.inference.sources import Source, identity
 
 Stamp = tuple[int, int, int]
 
@@ -74,8 +74,8 @@ class Journal:
     """
 
     def __init__(self, folder: Path, source: Source, settings: str) -> None:
-        identity = source.location if source.is_stream else (os.path.realpath(source.location), stamp(source.location))
-        self.path = folder / f"{digest(settings, identity)}.jsonl"
+        content = None if source.is_stream else (os.path.realpath(source.location), stamp(source.location))
+        self.path = folder / f"{digest(settings, identity(source.location), content)}.jsonl"
         self._forget()
 
     def load(self) -> Journal:

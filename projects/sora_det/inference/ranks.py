@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -28,7 +29,9 @@ class Share:
         return items[self.rank :: self.count]
 
     def begin(self) -> None:
-        self._marker(self.rank).unlink(missing_ok=True)
+        """Take back the mark of a job that was killed. Call it at once, long before another process can finish."""
+        with suppress(OSError):
+            self._marker(self.rank).unlink()
 
     def finish(self) -> bool:
         """Whether this is the last process to finish or be stopped, which writes the files that all share."""

@@ -25,7 +25,7 @@ _SMALL_PIXELS = 4096 * 4096
 _SLAB_ROWS = 256
 _SLAB_BYTES = 1 << 30
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
-_OVERVIEW_WINDOW = 2048
+_WINDOW = 2048
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 Pixels = tuple[np.ndarray, np.ndarray | None]
@@ -81,7 +81,7 @@ class Raster:
         factor = math.ceil(max(self.shape) / max_side)
         height, width = self.shape
         image = np.full((math.ceil(height / factor), math.ceil(width / factor), 3), PAD_VALUE, np.uint8)
-        step = math.ceil(_OVERVIEW_WINDOW / factor) * factor
+        step = math.ceil(_WINDOW / factor) * factor
         for top in range(0, height, step):
             for left in range(0, width, step):
                 window = self.read(top, left, min(step, height - top), min(step, width - left))
@@ -171,7 +171,7 @@ class Raster:
             raise UserError(f"{self.path}: holds complex numbers. Save their amplitude as a raster, and give that.")
         if max(self.shape) > MAX_SIDE:
             raise UserError(f"{self.path}: has a side of {max(self.shape):,} px, over {MAX_SIDE:,}. Cut it into parts.")
-        if max(self._block[0], min(_SLAB_ROWS, self.shape[0])) * self._block[1] > MAX_PIXELS:
+        if max(self._block[0], min(_WINDOW, self.shape[0])) * self._block[1] > MAX_PIXELS:
             raise UserError(
                 f"{self.path}: is stored in pieces too large to read by window. "
                 "Save it in tiles: gdal_translate -of COG IN.tif OUT.tif"

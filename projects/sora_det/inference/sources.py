@@ -88,6 +88,12 @@ def is_address(location: str) -> bool:
     return _ADDRESS.match(location) is not None
 
 
+def identity(location: str) -> str:
+    """The same however a source is named. A link to a file is a source of its own, with results under its name."""
+    folder, name = os.path.split(location)
+    return location if is_address(location) else os.path.join(os.path.realpath(folder), name)
+
+
 def public_name(location: str | Path) -> str:
     """A source as messages and results show it: an address without its password and query, which may hold a key."""
     if address := _ADDRESS.match(str(location)):
@@ -115,7 +121,7 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
         wanted = [path for path in found if not Path(path).stem.lower().endswith(DRAWING_MARK)]
         drawings += len(found) - len(wanted)
         for path in wanted:
-            locations.setdefault(os.path.realpath(path), path)
+            locations.setdefault(identity(path), path)
         if not found:
             cause = "holds no photo, raster or video" if os.path.exists(pattern) else "matches no file"
             problems.append(printable(f"{pattern}: {cause}. Check the path."))

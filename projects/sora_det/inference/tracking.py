@@ -11,7 +11,7 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 
 NO_TRACK = -1
-_SAME_OBJECT_IOU = 0.7
+_SAME_OBJECT_IOU = 0.5
 _MEMORY_SECONDS = 2
 _MOTION_SIDE = 480
 

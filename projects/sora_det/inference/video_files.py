@@ -6,6 +6,7 @@ import logging
 import os
 import ssl
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -29,7 +30,6 @@ _PROTOCOLS_AND_FORMATS = {
     "rtsps": _RTSP,
     "rtmp": _RTMP,
     "rtmps": _RTMP,
-    "srt": ("srt", "mpegts"),
     "tcp": ("tcp", _CONTAINERS),
     "udp": ("udp", _CONTAINERS),
 }
@@ -84,6 +84,16 @@ class Video:
     def _decode(self) -> Iterator[av.VideoFrame]:
         decoded = damaged = packets = 0
         end, cause = 0.0, None
+
+        def decode(packet: av.Packet | None) -> list[av.VideoFrame]:
+            nonlocal decoded, damaged
+            try:
+                frames = self._stream.decode(packet)
+            except av.InvalidDataError:
+                frames, damaged = [], damaged + 1
+            decoded, damaged = decoded + len(frames), damaged + sum(frame.is_corrupt for frame in frames)
+            return frames
+
         try:
             for packet in self._container.demux():
                 if packet.pts is not None and packet.time_base:
@@ -91,15 +101,11 @@ class Video:
                 if packet.stream.index != self._stream.index:
                     continue
                 packets += packet.size > 0
-                try:
-                    frames = self._stream.decode(packet)
-                except av.InvalidDataError:
-                    frames, damaged = [], damaged + 1
-                for frame in frames:
-                    decoded, damaged = decoded + 1, damaged + frame.is_corrupt
-                    yield frame
+                yield from decode(packet)
         except av.FFmpegError as error:
-            cause = error.strerror
+            cause = _cause(error)
+            with suppress(av.FFmpegError):
+                yield from decode(None)
         if packets < (self.length or 0) and end < self._seconds - _MISSING_SECONDS:
             cause = cause or f"it should last {self._seconds:.1f} s"
         if not decoded:
@@ -131,9 +137,12 @@ def _open(location: str) -> av.container.InputContainer:
     try:
         return av.open(target, container_options=options, timeout=timeout, metadata_errors="ignore")
     except av.FFmpegError as error:
-        cause = "no answer" if isinstance(error, av.ExitError) else error.strerror
         # The error holds the whole address, with any password.
-        raise UserError(f"{public_name(location)}: cannot be opened as video ({cause}). {fix}") from None
+        raise UserError(f"{public_name(location)}: cannot be opened as video ({_cause(error)}). {fix}") from None
+
+
+def _cause(error: av.FFmpegError) -> str:
+    return f"nothing came for {TIMEOUT_SECONDS} s" if isinstance(error, av.ExitError) else error.strerror
 
 
 class VideoWriter:

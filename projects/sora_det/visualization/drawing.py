@@ -46,10 +46,13 @@ def class_colour(label: int) -> Colour:
     return int(red), int(green), int(blue)
 
 
-def draw_detections(image_rgb: np.ndarray, detections: Detections, track_ids: np.ndarray | None = None) -> np.ndarray:
+def draw_detections(
+    image_rgb: np.ndarray, detections: Detections, track_ids: np.ndarray | None = None, *, steady: bool = False
+) -> np.ndarray:
     """A copy of a uint8 `(H, W, 3)` picture with boxes, labels and a legend.
 
-    Labels give the class and score or, where `track_ids` has an id of 0 or more, that id.
+    Labels give the class and score or, where `track_ids` has an id of 0 or more, that id. The legend goes in the
+    corner where it hides the fewest boxes; `steady` keeps it at the top left, for the frames of a video.
     """
     canvas = np.array(image_rgb, order="C")
     if not len(detections):
@@ -65,7 +68,7 @@ def draw_detections(image_rgb: np.ndarray, detections: Detections, track_ids: np
     for label in np.unique(detections.labels).tolist():
         cv2.polylines(canvas, list(corners[detections.labels == label]), True, class_colour(label), thickness)
 
-    _draw_legend(canvas, detections, round(line_height * 1.3), taken)
+    _draw_legend(canvas, detections, round(line_height * 1.3), taken, steady)
     for index in np.argsort(-detections.scores, kind="stable")[:_MAX_LABELLED].tolist():
         label = int(detections.labels[index])
         if track_ids is not None and track_ids[index] >= 0:
@@ -113,8 +116,8 @@ def _draw_label(
             return
 
 
-def _draw_legend(canvas: np.ndarray, detections: Detections, line_height: int, taken: _Occupancy) -> None:
-    """Counts by class, most first, in the corner where they hide the fewest boxes. Left out of tiny pictures."""
+def _draw_legend(canvas: np.ndarray, detections: Detections, line_height: int, taken: _Occupancy, steady: bool) -> None:
+    """Counts by class, most first. Left out of tiny pictures."""
     counts = np.bincount(detections.labels)
     labels = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
     rows = [(class_colour(label), [_short(detections.classes[label]), f": {counts[label]:,}"]) for label in labels]
@@ -128,7 +131,9 @@ def _draw_legend(canvas: np.ndarray, detections: Detections, line_height: int, t
     if height * 1.5 > canvas.shape[0] or width * 1.5 > canvas.shape[1]:
         return
     places = [(top, left) for top in (0, canvas.shape[0] - height) for left in (0, canvas.shape[1] - width)]
-    top, left = min(places, key=lambda place: taken.cells(place[0], place[1], height, width).sum())
+    top, left = min(
+        places[:1] if steady else places, key=lambda place: taken.cells(place[0], place[1], height, width).sum()
+    )
     taken.cells(top, left, height, width)[:] = True
     panel = canvas[top : top + height, left : left + width]
     panel //= 3

@@ -57,7 +57,10 @@ def predict(
     if not found:
         raise UserError("\n".join(problems) or "There is nothing to detect in. Name a photo, raster, video or folder.")
     _check_options(found, formats, bands, track, every)
+    folder = ResultsFolder(out)
     rank, count = rank_and_count()
+    share = Share(folder.state, digest([source.location for source in found]), rank, count)
+    share.begin()
     if rank == 0:
         for problem in problems:
             _log.error("%s", problem)
@@ -74,16 +77,13 @@ def predict(
     device = _own_device(detector_options.pop("device", None), count)
     detector = Detector(files, conf=conf, device=device, **detector_options)
 
-    folder = ResultsFolder(out)
     still_settings, video_settings = digest(settings, bands and list(bands)), digest(settings, track, every)
     tasks = [
         Task(source, Journal(folder.state, source, video_settings if source.is_video else still_settings))
         for source in found
     ]
-    share = Share(folder.state, digest([source.location for source in found], settings), rank, count)
     job = Job(detector, folder, formats, drawings, bands, track, every, announce=len(tasks) > 1)
     with folder.claimed(rank):
-        share.begin()
         try:
             job.run(share.of(tasks))
         except KeyboardInterrupt:
