@@ -20,8 +20,12 @@ COMMANDS = {
     "test": "predict on a data set and score the result",
     "score": "score anyone's result files",
     "predict": "detect objects in photos, rasters and video",
+    "export": "write a model for ONNX Runtime, OpenVINO or TensorRT, and check it",
     "info": "parameters, GFLOPs and classes of a config or of weights",
     "inspect": "count a data set's objects and look for problems",
+    "table": "turn runs into tables and plots",
+    "reproduce": "train and test every row of a paper's table; can be restarted",
+    "compare": "draw several models' detections or feature maps side by side",
 }
 
 
@@ -51,6 +55,12 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
         return args.run(args) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except ImportError as error:
+        if "libGL" not in str(error):
+            raise
+        fix = "pip install --force-reinstall --no-deps opencv-contrib-python-headless"
+        print(f"error: this OpenCV needs a desktop library ({error}). Replace it: {fix}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)

@@ -39,23 +39,25 @@ class GroupingConstructor:
         groups: dict[str, list[Tensor]] = {"weights": [], "norms": [], "biases": []}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                groups["weights" if parameter.ndim > 1 else "biases" if name.endswith("bias") else "norms"].append(
-                    parameter
-                )
-        arguments = dict(self.config["optimizer"])
-        kind = arguments.pop("type")
-        kind = OPTIMIZERS.get(kind) if isinstance(kind, str) else kind
-        if "fused" in signature(kind).parameters:
-            arguments.setdefault("fused", True)
-        optimizer = kind(
-            [
-                {"params": members, "role": role, **({} if role == "weights" else {"weight_decay": 0.0})}
-                for role, members in groups.items()
-                if members
-            ],
-            **arguments,
-        )
-        return OPTIM_WRAPPERS.build({**self.config, "optimizer": optimizer})
+                role = "weights" if parameter.ndim > 1 else "biases" if name.endswith("bias") else "norms"
+                groups[role].append(parameter)
+        try:
+            optimizer = _build_optimizer(groups, **self.config["optimizer"])
+            return OPTIM_WRAPPERS.build({**self.config, "optimizer": optimizer})
+        except (TypeError, ValueError) as error:
+            raise UserError(f"optim_wrapper cannot be built ({error}). Correct the config or its options.") from error
+
+
+def _build_optimizer(groups: Mapping[str, list[Tensor]], type: Any, **arguments: Any) -> torch.optim.Optimizer:
+    kind = OPTIMIZERS.get(type) if isinstance(type, str) else type
+    if kind is None:
+        raise ValueError(f"there is no optimiser {type!r}")
+    if "fused" in signature(kind).parameters:
+        arguments.setdefault("fused", True)
+    settings = {role: {} if role == "weights" else {"weight_decay": 0.0} for role in groups}
+    return kind(
+        [{"params": groups[role], "role": role, **settings[role]} for role in groups if groups[role]], **arguments
+    )
 
 
 class SummingOptimWrapper(OptimWrapper):

@@ -7,6 +7,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from itertools import count
 
 import torch
 from mmengine.config import Config
@@ -17,17 +18,19 @@ from sora_det.common.errors import UserError
 from sora_det.compat.launch import join_processes, read_launcher, use_device
 from sora_det.models.precision import choose_device
 
+_runners = count()
+
 
 @contextmanager
 def processes(config: Config, launcher: str, device: str | None) -> Iterator[torch.device]:
     """Choose this process's device and, if a launcher started several processes, join them."""
-    local_rank, count = read_launcher(launcher)
+    local_rank, world_size = read_launcher(launcher)
     chosen = choose_device(device)
-    if count > 1 and chosen.type == "cuda" and torch.cuda.device_count() > 1:
+    if world_size > 1 and chosen.type == "cuda" and torch.cuda.device_count() > 1:
         chosen = choose_device(f"cuda:{local_rank}")
     use_device(chosen)
-    config.launcher = "pytorch" if count > 1 else "none"
-    if count == 1 or distributed.is_initialized():
+    config.launcher = "pytorch" if world_size > 1 else "none"
+    if world_size == 1 or distributed.is_initialized():
         yield chosen
         return
     join_processes(chosen)
@@ -44,6 +47,11 @@ def console(*, verbose: bool) -> AbstractContextManager[object]:
 
 def build_runner(config: Config, *, verbose: bool) -> Runner:
     """Unless `verbose`, mmengine's long account of itself goes to its log file only."""
+    # mmengine keeps loggers and visualizers by name, so a second run would write into the first one's folder.
+    if number := next(_runners):
+        config.experiment_name = f"{config.get('experiment_name', 'run')}_{number}"
+        if config.get("visualizer"):
+            config.visualizer.name = f"visualizer_{number}"
     try:
         with console(verbose=verbose):
             runner = Runner.from_cfg(config)

@@ -1,0 +1,119 @@
+"""The shell scripts, with real processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sora_det.compat.launch import read_launcher
+from sora_det.workflows import test as testing
+from training_cases import NARROW, as_arguments
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+WITNESS = """
+import os, torch
+from mmdet.registry import HOOKS
+from mmengine.hooks import Hook
+
+@HOOKS.register_module()
+class Witness(Hook):
+    def __init__(self):
+        self.scored, self.first = [], None
+    def before_train_iter(self, runner, batch_idx, data_batch):
+        self.first = data_batch.images if self.first is None else self.first
+    def after_val_iter(self, runner, batch_idx, data_batch, outputs):
+        self.scored.append((runner.epoch, os.path.basename(data_batch["img_path"])))
+    def after_train(self, runner):
+        model = runner.model.module
+        seen = dict(
+            live=model.state_dict(), averaged=model.average.network.state_dict(), scored=self.scored, first=self.first,
+            cache=runner.train_dataloader.dataset.samples.images.address.path,
+        )
+        torch.save(seen, f"{runner.work_dir}/rank{runner.rank}.pt")
+"""
+CONFIG = """
+from mmengine.config import read_base
+from witness import Witness
+with read_base():
+    from sora_det.configs.sora_det_visdrone import *
+custom_hooks = [dict(type=Witness)]
+"""
+
+
+def launch(script, *arguments, cwd, **variables):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    env = {**os.environ, "PYTHON": sys.executable, "PORT": port, "PYTHONPATH": str(cwd), "OMP_NUM_THREADS": "1"}
+    env |= {"CUDA_VISIBLE_DEVICES": "", **variables}
+    done = subprocess.run([TOOLS / script, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_two_processes_end_with_equal_weights_and_score_each_image_once(scenes, tmp_path):
+    (tmp_path / "witness.py").write_text(WITNESS)
+    (tmp_path / "config.py").write_text(CONFIG)
+    ends = []
+    for capture in (False, True):  # DDP's own reduction, and the one that follows a captured pass
+        options = as_arguments({**NARROW, "optim_wrapper.capture": capture, "optim_wrapper.precision": "float32"})
+        folder = tmp_path / str(capture)
+        launch(
+            "dist_train.sh",
+            "config.py",
+            2,
+            "--data",
+            scenes,
+            "--epochs",
+            2,
+            "--work-dir",
+            folder,
+            *options,
+            cwd=tmp_path,
+        )
+        a, b = (torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
+        torch.testing.assert_close([a["live"], a["averaged"]], [b["live"], b["averaged"]], rtol=0, atol=0)
+        assert not torch.equal(a["first"], b["first"]) and a["cache"] == b["cache"]
+        assert sorted(a["scored"] + b["scored"]) == [(e, f"{n:04d}.jpg") for e in (1, 2) for n in range(9, 14)]
+        ends.append(a["live"])
+    torch.testing.assert_close(*ends, rtol=1e-2, atol=1e-3)
+
+
+def test_two_processes_score_as_one_does(tmp_path):
+    from sora_det.datasets.scenes import write_scenes
+    from sora_det.models.weights import BUNDLED
+
+    data = write_scenes(tmp_path / "data", train=1, val=3, size=256, length=44)
+    arguments = ["sora_det_visdrone", BUNDLED, 2, "--data", data, "--size", 256, "--json", "--out", "all.json"]
+    scores = json.loads(launch("dist_test.sh", *arguments, cwd=tmp_path))
+    alone = testing.test([], data, size=256, out=tmp_path / "alone", device="cpu")
+    assert scores["AP50"] > 5
+    assert scores["AP"] == pytest.approx(alone.summary["AP"], abs=0.05)
+    assert len({row["image_id"] for row in json.loads((tmp_path / "all.json").read_text())}) == 3
+
+
+def test_the_slurm_script_trains_under_srun(scenes, tmp_path):
+    """`srun` here is a stand-in that notes its options and starts one task."""
+    (srun := tmp_path / "srun").write_text(
+        '#!/bin/bash\necho "$@" > srun.txt\nwhile [[ $1 != "$PYTHON" ]]; do shift; done\n'
+        'SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 MASTER_ADDR=127.0.0.1 exec "$@"\n'
+    )
+    srun.chmod(0o755)
+    arguments = ["gpu", "job", "sora_det_visdrone", "my run", "--data", scenes, "--epochs", 1, *as_arguments(NARROW)]
+    log = launch("slurm_train.sh", *arguments, cwd=tmp_path, GPUS="4", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert "--ntasks 4 --ntasks-per-node 4 --gres gpu:4" in (tmp_path / "srun.txt").read_text()
+    assert "Epoch(train)" in log and (tmp_path / "my run" / "best.safetensors").exists()
+
+
+def test_slurms_variables_become_torchruns(monkeypatch):
+    slurm = {"SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_NTASKS": "16", "SLURM_NODELIST": "node[3-4]"}
+    monkeypatch.setattr(os, "environ", slurm)
+    monkeypatch.setattr(subprocess, "check_output", lambda command, text: "node3\nnode4\n")
+    assert read_launcher("slurm") == (1, 16)
+    assert (slurm["RANK"], slurm["MASTER_ADDR"]) == ("9", "node3")

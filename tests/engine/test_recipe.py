@@ -1,0 +1,127 @@
+"""The optimiser's side of the recipe, against values worked out by hand or by plain PyTorch."""
+
+import copy
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sora_det.datasets.scenes import draw_scene
+from sora_det.engine.average import WeightAverage
+from sora_det.engine.data import collate
+from sora_det.engine.optimizer import GroupingConstructor, SummingOptimWrapper
+from sora_det.engine.schedule import ScheduleHook
+from sora_det.engine.step import TrainingStep
+from sora_det.models import network as network_module
+from sora_det.models.network import total_loss
+from sora_det.models.targets import make_targets
+from training_cases import narrow_network
+
+SGD = {"type": torch.optim.SGD, "lr": 0.01, "momentum": 0.937, "nesterov": True, "weight_decay": 5e-4}
+
+
+def wrap(network, **options):
+    wrapper = GroupingConstructor({"type": SummingOptimWrapper, "optimizer": SGD, "precision": "float32", **options})(
+        network
+    )
+    wrapper.initialize_count_status(network, 0, 0)
+    return wrapper
+
+
+def batch(seed, length=16):
+    return collate([draw_scene(seed + i, (96, 96), length) for i in range(2)])
+
+
+@pytest.mark.parametrize("max_norm", [10, 1e9])
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_step_sums_clips_and_decays_as_plain_pytorch_does(capture, max_norm):
+    network = narrow_network().to(memory_format=torch.channels_last)
+    plain = copy.deepcopy(network)
+    wrapper = wrap(network, capture=capture, max_norm=max_norm)
+    step = TrainingStep(network, wrapper)
+    kernels = [module.weight for module in plain.modules() if isinstance(module, torch.nn.Conv2d)]
+    rest = [parameter for parameter in plain.parameters() if not any(parameter is kernel for kernel in kernels)]
+    groups = [{"params": kernels, "weight_decay": 5e-4}, {"params": rest}]
+    optimizer = torch.optim.SGD(groups, lr=0.01, momentum=0.937, nesterov=True)
+
+    # The last batch is far more crowded, so a captured pass has to make room.
+    for index, each in enumerate([batch(0), batch(2), batch(4, length=5)]):
+        wrapper.due = index == 2
+        terms = step(each)
+        expected = plain.loss(each.images, plain.make_targets(each.truths, (96, 96)))
+        torch.testing.assert_close(terms, expected)
+        total_loss(expected).backward()
+    assert torch.nn.utils.clip_grad_norm_(plain.parameters(), max_norm) > 10
+    optimizer.step()
+    torch.testing.assert_close(network.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-6)
+    assert not wrapper.flat_gradient.any()
+    assert not capture or step.captured.recordings == 2
+
+
+def test_a_batch_too_large_to_capture_runs_whole(monkeypatch):
+    steps = [TrainingStep(network := narrow_network(), wrap(network, capture=capture)) for capture in (False, True)]
+    for seed, max_pairs in enumerate([10**6, 40, 10**6]):
+        monkeypatch.setattr(network_module, "make_targets", lambda *args, n=max_pairs: make_targets(*args, n))
+        torch.testing.assert_close(*(step(batch(seed)) for step in steps), rtol=1e-3, atol=1e-5)
+    assert steps[1].captured.recordings == 2
+
+
+def test_float16_scales_the_loss_and_survives_an_overflow():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    wrapper = wrap(model, precision="float16")
+    for factor in (1000.0, 2.0):  # times the scale of 128, the first is past float16's range
+        with wrapper.autocast():
+            loss = model(torch.ones(1)).float().sum() * factor
+        wrapper.update_params(loss)
+    assert (wrapper.steps, wrapper.scaler.get_scale()) == (1, 64)
+    assert model.weight.item() == pytest.approx(-0.01 * 2 * 1.937)
+
+
+def follow(hook, epochs, per_epoch, batch_size):
+    """(weights' lr, biases' lr, momentum, whether it steps) for every iteration."""
+    wrapper = wrap(narrow_network())
+    loader = type("Loader", (), {"batch_size": batch_size, "__len__": lambda _: per_epoch})()
+    runner = SimpleNamespace(
+        optim_wrapper=wrapper, train_dataloader=loader, max_epochs=epochs, max_iters=epochs * per_epoch
+    )
+    hook.before_train(runner)
+    rows, (weights, _, biases) = [], wrapper.param_groups
+    for runner.iter in range(runner.max_iters):
+        runner.epoch, index = divmod(runner.iter, per_epoch)
+        hook.before_train_iter(runner, index)
+        rows.append((weights["lr"], biases["lr"], weights["momentum"], wrapper.due))
+    return rows, weights["weight_decay"]
+
+
+def test_the_schedule_of_sora_det():
+    rows, decay = follow(ScheduleHook(), epochs=10, per_epoch=100, batch_size=4)
+    assert rows[0] == (0, 0.1, 0.8, True)
+    assert rows[150][:3] == pytest.approx((0.00901 / 2, (0.1 + 0.00901) / 2, 0.8685))
+    assert rows[500][:3] == rows[599][:3] == pytest.approx((0.00505, 0.00505, 0.937))
+    assert [index for index in range(100) if rows[400 + index][3]] == [15, 31, 47, 63, 79, 95, 99]
+    assert sum(row[3] for row in rows[:100]) > sum(row[3] for row in rows[200:300]) > 7
+    assert decay == 5e-4
+
+
+def test_the_cosine_schedule_and_the_decay_of_a_large_batch():
+    rows, decay = follow(ScheduleHook("cosine", 0.12, 2, warmup_bias_lr=0), epochs=30, per_epoch=10, batch_size=128)
+    assert rows[0][:2] == (0, 0)
+    assert rows[99][0] < rows[100][0] * 1.1 and rows[50][0] < 0.005  # warm-up lasts 100 iterations, not 20
+    assert rows[100][0] == pytest.approx(0.01 * (0.12 + 0.88 * 0.75))
+    assert all(row[3] for row in rows) and decay == 1e-3
+
+
+def test_the_average_follows_weights_and_statistics():
+    network = narrow_network()
+    norm = network.neck.nodes.x3.bn
+    norm.weight.data.zero_(), norm.running_mean.zero_()
+    average, expected = WeightAverage(network, 0.9, 2), 0
+    for step in (1, 2, 3):
+        norm.weight.data.fill_(step), norm.running_mean.fill_(step)
+        average.update()
+        decay = 0.9 * (1 - math.exp(-step / 2))
+        expected = decay * expected + (1 - decay) * step
+    averaged = average.network.neck.nodes.x3.bn
+    assert [averaged.weight[0].item(), averaged.running_mean[0].item()] == pytest.approx([expected] * 2)

@@ -1,0 +1,189 @@
+import json
+import shutil
+
+import pytest
+import torch
+from filelock import FileLock
+from mmengine.hooks import Hook
+
+from sora_det import UserError
+from sora_det.cli.main import main
+from sora_det.datasets.scenes import write_scenes
+from sora_det.engine.step import TrainingStep
+from sora_det.models.weights import load_weights
+from sora_det.workflows import test as testing
+from sora_det.workflows.train import train
+from training_cases import NARROW, as_arguments
+
+
+def assert_same_weights(a, b):
+    for name in ("last.safetensors", "best.safetensors"):
+        torch.testing.assert_close(load_weights(a / name).state, load_weights(b / name).state, rtol=0, atol=0)
+    live = [torch.load(folder / "last.pth", weights_only=True)["training"]["live"] for folder in (a, b)]
+    torch.testing.assert_close(*live, rtol=0, atol=0)
+
+
+def history(folder):
+    return json.loads((folder / "history.json").read_text())
+
+
+def after_iteration(monkeypatch, action):
+    """Call `action(runner)` after every iteration, through any one of the hooks that do nothing there."""
+    monkeypatch.setattr(Hook, "after_train_iter", lambda self, runner, **_: action(runner))
+
+
+def test_a_few_images_are_fitted_from_scratch(run, tmp_path):
+    data = write_scenes(tmp_path / "data", train=4, val=0, size=96, length=16)
+    for kind in ("images", "labels"):
+        shutil.copytree(data / kind / "train", data / kind / "val")
+    options = {
+        "train_dataloader.dataset.augmentation": {"mosaic": 0, "scale": (1, 1), "translate": 0, "flip": 0},
+        "optim_wrapper.images_per_step": 4,
+        "optim_wrapper.optimizer": {"_delete_": True, "type": "AdamW", "lr": 0.005},
+        "default_hooks.param_scheduler.warmup_epochs": 0,
+        "train_cfg.val_interval": 1000,
+        "default_hooks.checkpoint.interval": 1000,
+    }
+    folder = run(tmp_path / "run", options, epochs=200, data=data, size=96, batch=4)
+    rows = history(folder)
+    assert rows[-1]["AP50"] > 80 and rows[-1]["loss"] < rows[0]["loss"] / 3
+    # `test` is another door to the same prediction and scoring.
+    scores = testing.test([folder / "best.safetensors"], data, out=folder)
+    assert scores.summary["AP"] == pytest.approx(rows[-1]["AP"], abs=1e-6)
+    assert (folder / "report.html").exists() and (folder / "test" / "report.html").exists()
+
+
+def test_the_checkpoint_is_plain_data_and_holds_the_averaged_weights(unbroken):
+    checkpoint = torch.load(unbroken / "last.pth", weights_only=True)
+    averaged = load_weights(unbroken / "last.safetensors")
+    torch.testing.assert_close(load_weights(unbroken / "last.pth").state, averaged.state, rtol=0, atol=0)
+    assert averaged.spec.classes == ("car", "boat", "tent") and averaged.spec.preprocessing.size == 64
+    name = "head.box.0.2.bias"
+    assert not torch.equal(checkpoint["training"]["live"][f"network.{name}"], averaged.state[name])
+
+
+@pytest.mark.parametrize(("stop_in_epoch", "workers"), [(0, 0), (2, 2), (3, 0)])
+def test_a_resumed_run_ends_as_an_unbroken_one(run, unbroken, tmp_path, monkeypatch, stop_in_epoch, workers):
+    def interrupt(runner):
+        if runner.epoch == stop_in_epoch and runner.iter % 5 == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_iteration(patch, interrupt)
+        run(tmp_path)
+    assert (tmp_path / "report.html").exists() == (stop_in_epoch > 0)
+    given = {"epochs": None, "data": None} if stop_in_epoch else {}  # the checkpoint remembers them
+    run(tmp_path, {"train_dataloader.num_workers": workers}, resume=True, **given)
+    assert_same_weights(tmp_path, unbroken)
+    assert [row["loss"] for row in history(tmp_path)] == [row["loss"] for row in history(unbroken)]
+
+
+def test_validation_leaves_training_untouched(run, unbroken, tmp_path):
+    run(tmp_path, {"train_cfg.val_interval": 100})
+    states = [load_weights(folder / "last.safetensors").state for folder in (tmp_path, unbroken)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_failed_write_keeps_the_earlier_checkpoint(run, unbroken, tmp_path, monkeypatch):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    before, write = (tmp_path / "last.pth").read_bytes(), type(tmp_path).write_bytes
+
+    def run_out_of_space(path, content):
+        write(path, content[:100] if path.suffix == ".pth" else content)
+        if path.suffix == ".pth":
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(type(tmp_path), "write_bytes", run_out_of_space)
+    with pytest.raises(UserError, match=r"last\.pth: cannot be written \(No space"):
+        run(tmp_path, epochs=5, resume=True)
+    assert (tmp_path / "last.pth").read_bytes() == before
+    assert not list(tmp_path.glob("*.part*"))
+
+
+def poison(monkeypatch, iterations):
+    """Make the images of these iterations NaN, which also spoils the batch-norm statistics."""
+    step, calls = TrainingStep.__call__, iter(range(1000))
+
+    def poisoned(self, batch, parallel):
+        return step(self, batch._replace(images=batch.images * torch.nan) if next(calls) in iterations else batch)
+
+    monkeypatch.setattr(TrainingStep, "__call__", poisoned)
+
+
+def test_a_lasting_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(run, tmp_path, monkeypatch):
+    poison(monkeypatch, range(5, 1000))
+    with pytest.raises(UserError, match=r"not finite for 10 steps.*last good checkpoint"):
+        run(tmp_path, epochs=50)
+    assert len(history(tmp_path)) < 10
+    load_weights(tmp_path / "last.pth").build()  # refuses any value that is not finite
+    assert all(value.isfinite().all() for value in torch.load(tmp_path / "last.pth")["training"]["live"].values())
+
+
+def test_one_non_finite_batch_is_skipped(run, tmp_path, monkeypatch):
+    poison(monkeypatch, [2])
+    load_weights(run(tmp_path, epochs=2) / "last.safetensors").build()
+    assert all(0 < row["loss"] < 100 for row in history(tmp_path))
+
+
+def test_weights_are_fine_tuned_on_other_classes(run, unbroken, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [van, kayak, car, hut]\n")
+    frozen = {"optim_wrapper.optimizer.lr": 1e-12, "default_hooks.param_scheduler.warmup_bias_lr": 0}
+    start = load_weights(unbroken / "last.safetensors")
+    tuned = load_weights(run(tmp_path / "run", frozen, epochs=1, data=data, weights=start.path) / "last.safetensors")
+    assert tuned.spec.classes == ("van", "kayak", "car", "hut")
+    torch.testing.assert_close(tuned.state["neck.nodes.x3.conv.weight"], start.state["neck.nodes.x3.conv.weight"])
+    torch.testing.assert_close(tuned.state["head.cls.1.2.weight"][2], start.state["head.cls.1.2.weight"][0])
+
+
+def test_an_earlier_or_a_running_run_is_never_trained_over(run, unbroken, tmp_path):
+    with pytest.raises(UserError, match=r"holds an earlier run.*--resume"):
+        run(unbroken)
+    with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another run is training here"):
+        run(tmp_path)
+
+
+def test_unnamed_runs_are_numbered_and_the_latest_resumes(scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = [
+        train("sora_det_visdrone", scenes, epochs=1, options=NARROW, resume=r).name for r in (False, False, True)
+    ]
+    assert folders == ["sora_det_visdrone", "sora_det_visdrone_2", "sora_det_visdrone_2"]
+
+
+def test_tensorboard_gets_the_curves(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(tmp_path, {"visualizer.vis_backends": [{"type": "TensorboardVisBackend"}]}, epochs=1)
+    events = EventAccumulator(str(next(tmp_path.rglob("vis_data")))).Reload()
+    assert events.Scalars("loss")[0].value == pytest.approx(history(tmp_path)[0]["loss"], rel=1e-4)
+    assert any(tag.endswith("/AP50") for tag in events.Tags()["scalars"])
+
+
+def _truncate(path):
+    path.write_bytes(path.read_bytes()[:900])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "arguments", "named"),
+    [
+        (shutil.rmtree, [], "data"),
+        (lambda data: _truncate(data / "images/train/0003.jpg"), [], "0003.jpg"),
+        (lambda data: _truncate(data / "images/val/0010.jpg"), [], "0010.jpg"),
+        (lambda data: (data / "labels/train/0002.txt").write_text("0 0.5 0.5 oops 0.1\n"), [], "0002.txt"),
+        (lambda data: None, ["--weights", "data/data.yaml"], "data.yaml"),
+        (lambda data: None, ["--weights"], "does not fit"),
+        (lambda data: None, ["--size", "100"], "multiple of 32"),
+        (lambda data: None, ["--device", "cuda:99"], "--device"),
+        (lambda data: None, ["--resume", "gone.pth"], "gone.pth"),
+        (lambda data: None, ["--cfg-options", "model.neck.deepth=2"], "deepth"),
+        (lambda data: None, ["--cfg-options", "optim_wrapper.optimizer.rl=2"], "rl"),
+    ],
+)
+def test_bad_input_gets_one_message_before_training(scenes, tmp_path, monkeypatch, capsys, spoil, arguments, named):
+    monkeypatch.chdir(tmp_path)
+    spoil(shutil.copytree(scenes, tmp_path / "data"))
+    monkeypatch.setattr(TrainingStep, "__call__", None)
+    assert main(["train", "sora_det_visdrone", "--data", "data", *arguments, *as_arguments(NARROW)]) == 2
+    message = capsys.readouterr().err
+    assert message.count("error: ") == 1 and named in message.partition("error: ")[2]
