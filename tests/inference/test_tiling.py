@@ -10,7 +10,7 @@ from sora_det import Detections, Detector, UserError
 from sora_det.inference import detector as detector_module
 from sora_det.inference import pixels
 from sora_det.inference.merging import Merger
-from sora_det.inference.tiling import MAX_TILE, plan_windows
+from sora_det.inference.tiling import MAX_TILE, loses_small_objects, plan_windows
 
 # Tiles of 256 px start at 0 and 192 in this scene, and overlap from 192 to 256.
 SCENE = (448, 448)
@@ -56,11 +56,18 @@ def test_tiles_of_one_shape_cover_the_image_and_overlap(seed):
     ],
 )
 def test_tiling_starts_where_shrinking_would_lose_objects(shape, size, tiles):
-    windows = plan_windows(shape, size, "auto")
-    assert len(windows) == tiles + 1
+    assert loses_small_objects(shape, size) == bool(tiles)
     if tiles:
+        windows = plan_windows(shape, size, "auto")
+        assert len(windows) == tiles + 1
         assert sum(w.height * w.width for w in windows if not w.overview) < 1.1 * shape[0] * shape[1]
         assert all(w.scale == 1 and max(w.shape) <= MAX_TILE for w in windows if not w.overview)
+
+
+def test_a_smaller_size_does_not_bring_on_tiles():
+    finder = ShapeFinder(640)
+    Detector(finder, size=320)(paint((1080, 1920), []))
+    assert finder.passes == [(1, (180, 320))]
 
 
 def test_small_objects_in_a_large_photo_need_no_options():

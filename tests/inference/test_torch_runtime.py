@@ -170,7 +170,7 @@ def test_lanes_share_the_threads_out_and_leave_the_setting_alone():
             thread = Thread(target=lambda work=work: (work(), seen.append(torch.get_num_threads())))
             thread.start()
             thread.join()
-        assert (run.lanes, seen, torch.get_num_threads()) == (4, [1, 4], 4)
+        assert (run.lanes, seen, torch.get_num_threads()) == (2, [2, 4], 4)
     finally:
         torch.set_num_threads(before)
 

@@ -19,9 +19,9 @@ from sora_det.common.spec import MAX_SIZE, ModelSpec
 from sora_det.inference.ensemble import best_first, concatenate, joint_classes
 from sora_det.inference.merging import Merger
 from sora_det.inference.pixels import Source, as_reader, as_readers, read_window
-from sora_det.inference.runtime import WeightsSource, open_runtimes
+from sora_det.inference.runtime import Runtime, WeightsSource, open_runtimes
 from sora_det.inference.stages import batched, ordered_map
-from sora_det.inference.tiling import MIN_TILE, Window, plan_windows
+from sora_det.inference.tiling import MIN_TILE, Window, loses_small_objects, plan_windows
 from sora_det.inference.views import Viewer
 from sora_det.inference.windows import Band, WindowReader
 
@@ -98,20 +98,23 @@ class Detector:
         self._tile = _whole_number("tile", None if isinstance(tile, str) else tile, MIN_TILE, MAX_SIZE) or tile
         if isinstance(conf, bool) or not isinstance(conf, Real) or not 0 <= conf <= 1:
             raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
-        self._conf = float(conf)
+        self._conf: float = float(conf)
 
         runtimes = open_runtimes(weights, device, precision, runtime)
         sizes = [self._given_size or runtime.spec.preprocessing.size for runtime in runtimes]
-        self._lead = runtimes[sizes.index(max(sizes))]
-        self.size, self.device = max(sizes), self._lead.device
-        self.classes = joint_classes([runtime.spec.classes for runtime in runtimes])
+        self._lead: Runtime = runtimes[sizes.index(max(sizes))]
+        self.size: int = max(sizes)
+        self.device: str = self._lead.device
+        # A smaller size asks for speed, and must not bring on tiles.
+        self._usual_size: int = max(self.size, self._lead.spec.preprocessing.size)
+        self.classes: tuple[str, ...] = joint_classes([runtime.spec.classes for runtime in runtimes])
         rescorer = None
         if classifier is not None:
             from sora_det.inference.classifier import Rescorer
 
             rescorer = Rescorer(classifier, self.classes, self._lead.spec.nms_iou, self.device, precision)
         members = [(runtime, each / self.size) for runtime, each in zip(runtimes, sizes, strict=True)]
-        self._viewer = Viewer(members, self.classes, bool(tta), rescorer)
+        self._viewer: Viewer = Viewer(members, self.classes, bool(tta), rescorer)
 
     @classmethod
     def from_network(
@@ -172,7 +175,8 @@ class Detector:
                 yield Band(found, done, len(tops))
 
     def _plan(self, shape: Shape) -> list[Window]:
-        return plan_windows(shape, self.size, self._tile, self._given_size)
+        whole = self._tile == "auto" and not loses_small_objects(shape, self._usual_size)
+        return plan_windows(shape, self.size, "off" if whole else self._tile, self._given_size)
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []
@@ -212,7 +216,7 @@ class Detector:
     def _limit(self, window: Window) -> int:
         """The weights' limit holds for a square of side `size`; a larger tile gets as many boxes per pixel."""
         spec = self._lead.spec
-        frames = window.shape[0] * window.shape[1] / self.size**2
+        frames = window.shape[0] * window.shape[1] / self._usual_size**2
         return self._max_detections or math.ceil(spec.max_detections * max(frames, 1))
 
 

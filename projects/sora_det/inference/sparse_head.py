@@ -60,12 +60,8 @@ class SparseHeadNetwork:
 
 class _BoxBranch:
     def __init__(self, branch: nn.Module, stride: int) -> None:
-        first, second, last = branch.children()
-        self._first, self._second, self._last = (
-            _as_matrix(first.conv),
-            _as_matrix(second.conv),
-            _as_matrix(last, torch.float32),
-        )  # type: ignore[arg-type]
+        first, second, last = (layer for layer in branch.modules() if isinstance(layer, nn.Conv2d))
+        self._first, self._second, self._last = _as_matrix(first), _as_matrix(second), _as_matrix(last, torch.float32)
         self._stride = stride
 
     def __call__(self, level: Tensor, cells: np.ndarray) -> Tensor:

@@ -47,10 +47,10 @@ def plan_windows(shape: Shape, size: int, tile: str | int, tile_input: int | Non
 
     Args:
         size: the long side at which a whole image is seen.
-        tile: "auto", "off", or the side of a tile in pixels of the image.
+        tile: "off", "auto" for tiles as large as fit, or the side of a tile in pixels of the image.
         tile_input: what such a side is resized to. By default tiles keep their resolution.
     """
-    if tile == "off" or (tile == "auto" and not loses_small_objects(shape, size)):
+    if tile == "off":
         return [Window(0, 0, *shape, fitted_shape(shape, size))]
     if isinstance(tile, int):
         side = tile_input or tile
@@ -68,8 +68,8 @@ def plan_windows(shape: Shape, size: int, tile: str | int, tile_input: int | Non
 def loses_small_objects(shape: Shape, size: int) -> bool:
     """Whether an image is too large to be shrunk to `size`.
 
-    Video frames, up to 2048 px, are shrunk as in training. So is anything that a halving fits, and nothing that
-    would shrink more than 2048 px does to 640.
+    Halving an image is always allowed, and shrinking it by more than 3.2 never. In between, frames of up to 2048 px
+    stay whole: training shrinks those too, and tiles would make video many times slower.
     """
     always, never = (size * limit for limit in _SHRINK_LIMITS)
     return max(shape) > min(max(_LARGEST_FRAME, always), never)

@@ -24,7 +24,6 @@ from sora_det.models.network import Network
 from sora_det.models.precision import choose_device, fast_dtype
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-MAX_CPU_LANES = 4
 GPU_BATCH_PIXELS = 16 * 640 * 384
 
 # A capture must not meet another thread's work, also not another network's.
@@ -40,9 +39,9 @@ class TorchRuntime:
         self.spec, self.device = spec, str(self._device)
         self._on_gpu = self._device.type == "cuda"
         self._threads = torch.get_num_threads()
-        # Small layers share out badly: whole passes side by side use the cores better. On a GPU, one lane
-        # suppresses while the other's pass runs.
-        self.lanes = 2 if self._on_gpu else min(self._threads, MAX_CPU_LANES)
+        # Small layers share out badly: two passes side by side use the cores better, and more would take too much
+        # memory for tiles. On a GPU, one lane suppresses while the other's pass runs.
+        self.lanes = 1 if not self._on_gpu and self._threads in (1, 3) else 2
         self._network = for_inference(network, self._device, choose_dtype(precision, self._device, network.static))
         self._graphs = GraphCache(self._device, capture=self._on_gpu and network.static)
         self._sparse = None
