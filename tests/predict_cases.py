@@ -74,12 +74,17 @@ def save_raster(path, pixels, *, meanings=None, mask=None, **profile):
     return path
 
 
-def save_video(path, frames, *, rate=10, rotation=0, **options):
+def save_video(path, frames, *, rate=10, rotation=0, sound_seconds=0, **options):
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream("libx264", rate, options={"crf": "8", "preset": "ultrafast", "g": "5"})
         stream.height, stream.width = frames[0].shape[:2]
         if rotation:
             stream.set_display_rotation(rotation)
+        if sound_seconds:
+            sound = file.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            file.mux([*sound.encode(silence), *sound.encode()])
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
         file.mux(stream.encode())

@@ -137,8 +137,10 @@ def test_a_raster_opens_no_other_file(tmp_path, server):
     path = save_raster(tmp_path / "a.tif", scene())
     with rasterio.open(path, "r+") as file:
         file.update_tags(ns="OVERVIEWS", OVERVIEW_FILE=f"/vsicurl/http://{server.address}/overview.tif")
-    for name in ("a.tif.ovr", "a.tif.msk", "virtual.tif"):
+    Image.fromarray(scene()[..., 0].astype(np.uint16)).save(tmp_path / "turned.tif", tiffinfo={274: 3})
+    for name in ("a.tif.ovr", "a.tif.msk", "turned.tif.msk", "virtual.tif"):
         (tmp_path / name).write_text(virtual)
+    assert open_source(tmp_path / "turned.tif").shape == (96, 128, 3)
     np.testing.assert_array_equal(whole(Raster(path)), scene())
     assert Raster(path).overview(32).shape == (24, 32, 3)
     for opener in (Raster, open_source):

@@ -36,6 +36,13 @@ def test_what_names_nothing_is_reported(tmp_path):
     assert not sources and "holds no photo" in problems[0] and "matches no file" in problems[1]
 
 
+def test_pictures_that_cannot_be_read_are_not_left_out_in_silence(tmp_path, caplog):
+    touch(tmp_path, "a.jpg", "a.DNG", "b.dng", "a.srt")
+    assert len(found(tmp_path)) == 1 and caplog.messages == [
+        "Left out 2 .dng file(s). Convert them to JPEG, TIFF or MP4."
+    ]
+
+
 def test_namesakes_are_told_apart_by_folder_and_suffix(tmp_path):
     touch(tmp_path, "one/a.jpg", "two/a.jpg", "one/b.jpg", "one/b.png", "one/c.jpg")
     names = {source.name: source.file_name for source in find_sources([tmp_path])[0]}

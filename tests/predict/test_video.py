@@ -45,6 +45,11 @@ def test_every_frame_is_searched_and_drawn(tmp_path, finder, suffix):
     np.testing.assert_allclose(images[5][40, 28], (255, 0, 0), atol=25)
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_sound_that_outlasts_the_picture_is_no_error(tmp_path, finder, suffix):
+    assert len(list(detect_video(Detector(), slide(tmp_path / f"a.{suffix}", sound_seconds=5)))) == 20
+
+
 def test_text_formats_of_every_fifth_frame(tmp_path, finder):
     predict(slide(tmp_path / "a.mp4"), out=tmp_path, every=5, formats=["yolo", "visdrone"], drawings=False)
     check_slide(tmp_path, [0, 5, 10, 15])

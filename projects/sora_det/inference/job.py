@@ -15,6 +15,7 @@ import numpy as np
 
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
+from sora_det.common.images import write_jpeg
 from sora_det.common.progress import progress
 from sora_det.common.resize import fitted_shape, rescale_boxes, resize
 from sora_det.evaluation.results import visdrone_text
@@ -150,7 +151,7 @@ class Job:
         except UserError as unreadable:
             return self._end(task, True, unreadable)
         with self.folder.writing(task.drawing) as scratch:
-            writers.write_jpeg(scratch, drawing)
+            write_jpeg(scratch, drawing)
         self._end(task, True, error, drawn=True)
 
     def _write_geojson(self, source: Source, found: Detections) -> UserError | None:

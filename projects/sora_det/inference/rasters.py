@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
+from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
@@ -188,7 +189,7 @@ class Raster:
                 yield file
         except UnicodeError as error:
             raise UserError(f"{self.path}: has a name or metadata that is not UTF-8. Rename or resave it.") from error
-        except (RasterioError, OSError) as error:
+        except (RasterioError, CPLE_BaseError, CRSError, OSError) as error:
             cause = "is cut short, damaged or not a TIFF" if self.path.exists() else "is missing"
             raise UserError(f"{self.path}: {cause}. Replace or remove the file.") from error
 

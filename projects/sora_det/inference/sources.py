@@ -17,7 +17,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.image_headers import read_header
-from sora_det.common.images import IMAGE_SUFFIXES, read_image
+from sora_det.common.images import IMAGE_SUFFIXES, MAX_PIXELS, _upright, read_image
 
 if TYPE_CHECKING:
     from sora_det.inference.rasters import Raster
@@ -28,6 +28,7 @@ VIDEO_SUFFIXES = frozenset(
 DRAWING_MARK = ".detections"
 """Ends the stem of every drawing. Such files are never sources, so a drawing can neither replace one nor be one."""
 
+_UNREAD_SUFFIXES = frozenset({".avif", ".dng", ".ecw", ".gif", ".heic", ".jp2", ".mxf", ".sid", ".vrt", ".wmv"})
 _ADDRESS = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+://)([^?#]*)(.*)", re.DOTALL)
 _MAX_NAME_BYTES = 200
 _log = logging.getLogger("sora_det")
@@ -69,9 +70,9 @@ def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndar
     raster = Raster(path, bands)
     if orientation == 1 or raster.crs:  # maps are placed by their transform, whatever the tag says
         return raster
-    if bands:
-        raise UserError(f"{path}: is turned by its orientation tag, so --bands cannot apply. Save it upright.")
-    return read_image(path)
+    if raster.shape[0] * raster.shape[1] > MAX_PIXELS:
+        raise UserError(f"{path}: is turned by its orientation tag, and too large to turn here. Save it upright.")
+    return _upright(raster.overview(max(raster.shape)), orientation)
 
 
 def tiff_orientation(path: str | Path) -> int | None:
@@ -112,12 +113,15 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
     """The sources that files, folders, globs and addresses name, each once, and a message for each that names none."""
     locations: dict[str, str] = {}
     problems: list[str] = []
-    drawings = 0
-    for pattern in map(str, patterns):
+    drawings, unread = 0, Counter[str]()
+    for pattern in patterns:
+        if not isinstance(pattern, str | os.PathLike):
+            raise UserError(f"A {type(pattern).__name__} is not a path. Give arrays and PIL images to `Detector`.")
+        pattern = os.fspath(pattern)
         if is_address(pattern):
             locations[pattern] = pattern
             continue
-        found = list(_expand(os.path.expanduser(pattern), problems))
+        found = list(_expand(os.path.expanduser(pattern), problems, unread))
         wanted = [path for path in found if not Path(path).stem.lower().endswith(DRAWING_MARK)]
         drawings += len(found) - len(wanted)
         for path in wanted:
@@ -125,20 +129,25 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
         if not found:
             cause = "holds no photo, raster or video" if os.path.exists(pattern) else "matches no file"
             problems.append(printable(f"{pattern}: {cause}. Check the path."))
+    for suffix in sorted(_UNREAD_SUFFIXES & unread.keys()):
+        _log.warning("Left out %d %s file(s). Convert them to JPEG, TIFF or MP4.", unread[suffix], suffix)
     if drawings:
         _log.info("Left out %d drawing(s) named *%s.*. To detect in one, rename it.", drawings, DRAWING_MARK)
     return _name_sources(list(locations.values())), problems
 
 
-def _expand(pattern: str, problems: list[str]) -> Iterator[str]:
+def _expand(pattern: str, problems: list[str], unread: Counter[str]) -> Iterator[str]:
+    """Pipes and devices are left out, since opening one can wait for ever. A broken link stays, to be reported."""
     if os.path.isfile(pattern):
         yield pattern
         return
-    for path in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
-        if os.path.isdir(path):
-            yield from _walk(path, problems)
-        elif _is_media(path):
-            yield path
+    for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
+        for path in _walk(match, problems) if os.path.isdir(match) else [match]:
+            suffix = os.path.splitext(path)[1].lower()
+            if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
+                unread[suffix] += 1
+            elif os.path.isfile(path) or not os.path.exists(path):
+                yield path
 
 
 def _walk(root: str, problems: list[str]) -> Iterator[str]:
@@ -152,14 +161,7 @@ def _walk(root: str, problems: list[str]) -> Iterator[str]:
             continue
         seen.add(os.path.realpath(folder))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (os.path.join(folder, name) for name in sorted(files) if not name.startswith("."))
-        yield from filter(_is_media, paths)
-
-
-def _is_media(path: str) -> bool:
-    """Pipes and devices are left out, since opening one can wait for ever. A broken link stays, to be reported."""
-    suffix = os.path.splitext(path)[1].lower()
-    return (suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES) and (os.path.isfile(path) or not os.path.exists(path))
+        yield from (os.path.join(folder, name) for name in sorted(files) if not name.startswith("."))
 
 
 def _name_sources(locations: list[str]) -> list[Source]:

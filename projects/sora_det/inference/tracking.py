@@ -6,9 +6,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from sora_det.common.boxes import iou
+from sora_det.common.boxes import area
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
+from sora_det.common.nms import nms
 
 NO_TRACK = -1
 _SAME_OBJECT_IOU = 0.5
@@ -49,8 +50,8 @@ class Tracker:
         from supervision import Detections as Observations
 
         boxes = found.boxes.astype(np.float64)
-        overlaps = iou(boxes[:, None], boxes[None]) > _SAME_OBJECT_IOU
-        rows = np.flatnonzero(~np.triu(overlaps, 1).any(axis=0) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+        rows = nms(boxes, np.zeros(len(found), np.int64), _SAME_OBJECT_IOU, len(found))
+        rows = rows[area(boxes[rows]) > 0]
         # The tracker multiplies overlap by confidence, which would keep faint objects from ever matching.
         confidence = (1 + found.scores[rows].astype(np.float64)) / 2
         observed = Observations(boxes[rows], confidence=confidence, data={"row": rows})

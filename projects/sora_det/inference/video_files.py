@@ -49,10 +49,14 @@ class Video:
     def __init__(self, location: str | Path) -> None:
         self._name = public_name(location)
         self._container = _open(str(location))
-        if not self._container.streams.video or self._container.streams.video[0].codec_context is None:
+        stream = self._container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self._container.close()
             raise UserError(f"{self._name}: holds no video that can be decoded. Convert it to H.264, or remove it.")
-        self._stream = self._container.streams.video[0]
+        if stream.width * stream.height > MAX_FRAME_PIXELS:
+            self._container.close()
+            raise UserError(f"{self._name}: has frames of over {MAX_FRAME_PIXELS:,} pixels. Scale or crop it first.")
+        self._stream = stream
         self._stream.thread_type = "AUTO"
         self._stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         self._seconds = (self._container.duration or 0) / av.time_base
@@ -142,7 +146,7 @@ def _open(location: str) -> av.container.InputContainer:
 
 
 def _cause(error: av.FFmpegError) -> str:
-    return f"nothing came for {TIMEOUT_SECONDS} s" if isinstance(error, av.ExitError) else error.strerror
+    return f"nothing came for {TIMEOUT_SECONDS} s" if isinstance(error, av.ExitError) else str(error.strerror)
 
 
 class VideoWriter:

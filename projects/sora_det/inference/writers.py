@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -26,7 +25,6 @@ _CHUNK = 20000
 _CSV_KEYS = ("image_id", "file_name", "frame", "time", "track_id", "category_id", "category_name", "score")
 _CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_longitude", "gps_altitude")
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_JPEG_QUALITY = 90
 
 
 def whole_picture(journal: Journal, classes: Classes) -> Detections:
@@ -99,13 +97,6 @@ def geojson_text(found: Detections, raster: Raster) -> Iterator[bytes]:
     yield b'{"type":"FeatureCollection","features":'
     yield from json_list(to_geojson(chunk, raster)["features"] for chunk in _chunks(found))
     yield b"}"
-
-
-def write_jpeg(path: Path, image_rgb: np.ndarray) -> None:
-    """Colour is kept at full resolution, since that of a line one pixel wide tells its class."""
-    import simplejpeg
-
-    path.write_bytes(simplejpeg.encode_jpeg(image_rgb, _JPEG_QUALITY, colorsubsampling="444", fastdct=True))
 
 
 def _chunks(found: Detections) -> Iterator[Detections]:
