@@ -90,6 +90,7 @@ class TransformerBlock(nn.Module):
             maps = F.pad(maps, (0, 0, 0, columns * side - width, 0, rows * side - height))
             return maps.reshape(batch, rows, side, columns, side, -1).transpose(2, 3).flatten(0, 2).flatten(1, 2)
 
-        real = windows(torch.ones_like(grid[..., :1]))[..., 0] > 0 if height % side or width % side else None
+        padded = torch.jit.is_tracing() or height % side or width % side  # a trace must hold at every size
+        real = windows(torch.ones_like(grid[..., :1]))[..., 0] > 0 if padded else None
         tokens = self.encoder(windows(grid), real).reshape(batch, rows, columns, side, side, depth)
         return tokens.transpose(2, 3).reshape(batch, rows * side, columns * side, depth)[:, :height, :width]

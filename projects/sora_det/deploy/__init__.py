@@ -1,0 +1,1 @@
+"""Exporting, checking and quantising models, and the bridge to mmdeploy."""

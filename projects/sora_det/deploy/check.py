@@ -1,0 +1,192 @@
+"""Running an export beside its original, stage by stage.
+
+Resizing and NMS turn the smallest difference into a large one. So each stage of the original is given what the
+graph's stage before it made, and is compared with the graph's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sora_det.common.boxes import area
+from sora_det.common.detections import Detections
+from sora_det.common.errors import UserError
+from sora_det.common.nms import nms
+from sora_det.common.resize import Shape, rescale_boxes, resize, to_canvas
+from sora_det.common.spec import ModelSpec
+from sora_det.compat.telemetry import import_silently
+from sora_det.datasets.scenes import draw_scene
+from sora_det.deploy.converting import candidates_for
+from sora_det.deploy.graph import NMS_FLOOR, fitted
+from sora_det.inference.choosing import open_export
+from sora_det.inference.exported import CANDIDATES, CANVAS, INPUT, OUTPUTS, Export
+from sora_det.inference.exported_runtime import from_logits, from_rows, usable_cores
+from sora_det.inference.onnx_runtime import open_session
+from sora_det.inference.openvino_runtime import read_model
+from sora_det.models.network import Network
+
+MAX_PIXELS = 0.5
+MAX_SCORE = 0.001
+
+_COMPARED = 1000
+# For where an NMS lies between the two sides, as among an R-CNN's proposals: a near tie may go either way.
+_STRAY_SHARE = 0.02
+
+
+class Difference(NamedTuple):
+    """The largest differences between boxes that correspond."""
+
+    pixels: float = 0.0
+    score: float = 0.0
+
+    @property
+    def is_small(self) -> bool:
+        return self.pixels <= MAX_PIXELS and self.score <= MAX_SCORE
+
+
+def check(export: Export, original: Network) -> Difference:
+    """Raise unless the whole graph, and our runtime's part of it, agree with `original` in float32.
+
+    Only the quantised layers of an INT8 graph are left out. The images are wide and tall, shrunk and enlarged.
+    """
+    largest = Difference()
+    for stage, difference in _compare_stages(export, original):
+        if not difference.is_small:
+            raise UserError(
+                f"{export.path}: was not written, because its {stage} differ from the original's by "
+                f"{difference.pixels:.3g} px and {difference.score:.3g} in score (allowed: {MAX_PIXELS} and "
+                f"{MAX_SCORE}). Try another --to, or upgrade its runtime."
+            )
+        largest = Difference(*map(max, largest, difference))
+    return largest
+
+
+def compare(expected: Detections, found: Detections, limit: int, stray_share: float = 0) -> Difference:
+    """How far each list's best boxes are from their nearest of the same class in the other.
+
+    Where a list was cut at `limit`, boxes that tie with its last may be missing from it.
+    """
+    gaps = [np.zeros((1, 2))]
+    for one, other in ((expected, found), (found, expected)):
+        floor = other.scores.min() * 1.001 + 1e-6 if len(other) >= limit else 0
+        one = one[~(one.scores <= floor)][:_COMPARED]
+        for label in np.unique(one.labels):
+            these, those = one[one.labels == label], other[other.labels == label]
+            if not len(those):
+                gaps.append(np.full((len(these), 2), np.inf))
+                continue
+            pixels = np.maximum.reduce(
+                [np.abs(a[:, None] - b) for a, b in zip(these.boxes.T, those.boxes.T, strict=True)]
+            )
+            scores = np.abs(these.scores[:, None] - those.scores)
+            nearest = np.arange(len(these)), (pixels / MAX_PIXELS + scores / MAX_SCORE).argmin(1)
+            gaps.append(np.stack([pixels[nearest], scores[nearest]], 1))
+    return Difference(*np.quantile(np.concatenate(gaps), 1 - stray_share, axis=0, method="higher").tolist())
+
+
+def compare_end_to_end(
+    original: Network,
+    spec: ModelSpec,
+    canvas: torch.Tensor,
+    seen: Shape,
+    whole: Shape,
+    results: Detections,
+    *,
+    backend: str,
+    nms: bool,
+) -> tuple[Detections, Difference]:
+    """For a graph that shows only its `results`: the original's on the same canvas, and how far they are apart."""
+    limit = candidates_for(spec, backend)
+    wanted, limit = _finish(
+        _candidates(original, spec, canvas, limit), spec, spec.nms_iou if nms else None, limit, seen, whole
+    )
+    return wanted, compare(wanted, results, limit, _STRAY_SHARE)
+
+
+@torch.inference_mode()
+def _candidates(original: Network, spec: ModelSpec, canvas: torch.Tensor, limit: int) -> Detections:
+    boxes, scores, labels = (column[0].numpy() for column in original.candidates(canvas, limit))
+    return from_rows(boxes, scores, labels, spec.classes)
+
+
+def _finish(
+    found: Detections, spec: ModelSpec, iou: float | None, limit: int, seen: Shape, whole: Shape
+) -> tuple[Detections, int]:
+    """The results of these `limit` candidates, and the length that such a list has when it was cut."""
+    if iou is not None:
+        found, limit = found[found.scores > np.float32(NMS_FLOOR)], spec.max_detections
+        found = found[nms(found.boxes, found.labels, iou, limit)]
+    boxes = rescale_boxes(found.boxes, seen, whole)
+    inside = area(boxes) > 0
+    return replace(found, boxes=boxes)[inside], max(limit - int((~inside).sum()), 1)
+
+
+def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Difference]]:
+    spec, details = export.spec, export.details
+    runtime = open_export(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
+    limit, strays = details.candidates, 0 if details.one_stage else _STRAY_SHARE
+    for images, tensors in _run_whole(export):
+        height, width = fitted(torch.tensor(images.shape[1:3]), spec.preprocessing.size).tolist()
+        canvas, shape = tensors[CANVAS].astype(np.uint8), (height, width)
+        expected = to_canvas(list(images), shape)
+        if canvas.shape != expected.shape or np.abs(canvas.astype(np.int16) - expected).max() > 1:
+            raise UserError(f"{export.path}: was not written, because it resizes images wrongly. Try another --to.")
+        for image in range(min(len(images), 2)):
+            found = from_rows(*(tensors[name][image] for name in CANDIDATES), spec.classes)  # type: ignore[call-arg]
+            if details.int8:
+                box_logits, class_logits, anchors = (tensors[name] for name in details.inner)
+                decoded = from_logits(box_logits[image], class_logits[image], anchors, 0, limit, spec.classes)
+                yield "decoded boxes", compare(decoded, found, limit)
+            else:
+                wanted = _candidates(original, spec, torch.from_numpy(canvas[image, None]).permute(0, 3, 1, 2), limit)
+                yield "candidates", compare(wanted, found, limit, strays)
+                [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
+                yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
+            results = from_rows(*(tensors[name][image] for name in OUTPUTS), spec.classes)  # type: ignore[call-arg]
+            yield "final boxes", _compare_results(export, found, results, shape, images.shape[1:3])
+
+
+def _compare_results(export: Export, found: Detections, results: Detections, seen: Shape, whole: Shape) -> Difference:
+    """An overlap on the very threshold may round either way."""
+    spec, differences = export.spec, []
+    for iou in (spec.nms_iou, spec.nms_iou - 1e-5, spec.nms_iou + 1e-5):
+        wanted, limit = _finish(
+            found, spec, iou if export.details.nms else None, export.details.candidates, seen, whole
+        )
+        differences.append(compare(wanted, results, limit))
+        if differences[-1].is_small:
+            break
+    return min(differences)
+
+
+def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """Batches of drawn scenes, and every named tensor that the graph makes of each."""
+    details, size = export.details, export.spec.preprocessing.size
+    inner = list(dict.fromkeys((CANVAS, *CANDIDATES, *details.inner)))
+    if export.tensors is None:
+        onnx = import_silently("onnx")
+        model = onnx.load_model_from_string(export.graph)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+        session = open_session(model.SerializeToString(), usable_cores())
+    else:
+        core = import_silently("openvino").Core()
+        model = read_model(core, export)
+        model.add_outputs(inner)
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": usable_cores()}
+        compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
+    shapes = [details.frame] if details.frame else [(size * 6 // 7, size * 17 // 8), (size * 3 // 4, size // 3)]
+    for turn, shape in enumerate(shapes, 1):
+        seeds = range(details.batch or turn)
+        scenes = [resize(draw_scene(seed, (256, 384), 24).image, shape) for seed in seeds[:2]]
+        images = np.stack([scenes[seed % 2] for seed in seeds])
+        names = [*OUTPUTS, *inner]
+        if export.tensors is None:
+            yield images, dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+        else:
+            outputs = compiled(images)
+            yield images, {name: outputs[name] for name in names}

@@ -1,0 +1,111 @@
+"""From a network to an `Export` in memory: traced to ONNX, converted for OpenVINO, and sealed with its description."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import io
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from sora_det import __version__
+from sora_det.common.errors import UserError
+from sora_det.common.resize import fitted_shape
+from sora_det.common.spec import ModelSpec
+from sora_det.compat.telemetry import import_silently
+from sora_det.deploy.graph import Detect, WholeGraph
+from sora_det.deploy.tensorrt import MAX_TOP_K
+from sora_det.inference.exported import CANDIDATES, CANVAS, INPUT, LOGITS, OUTPUTS, Details, Export, to_metadata
+from sora_det.inference.openvino_runtime import from_onnx
+from sora_det.inference.views import candidate_limit
+from sora_det.models.network import Network
+
+OPSET = 17
+
+
+def candidates_for(spec: ModelSpec, target: str) -> int:
+    """As many as `Detector` takes, or as TensorRT can."""
+    if target != "tensorrt":
+        return candidate_limit(spec.max_detections)
+    if spec.max_detections > MAX_TOP_K:
+        raise UserError(
+            f"TensorRT sorts at most {MAX_TOP_K:,} boxes, and the model keeps {spec.max_detections:,}. "
+            "Lower its max_detections."
+        )
+    return MAX_TOP_K
+
+
+def trace(network: Network, spec: ModelSpec, details: Details) -> Any:
+    """The ONNX model, with a free size and batch. `network` is fused, unless the unfused one is to be timed."""
+    onnx = import_silently("onnx")
+    is_fitted = details.frame is not None and fitted_shape(details.frame, spec.preprocessing.size) == details.frame
+    graph = WholeGraph(Detect(network, spec, details.candidates, details.nms), resize=not is_fitted).eval()
+    file = io.BytesIO()
+    with quiet_tracing(), torch.no_grad():
+        torch.onnx.export(
+            graph,
+            (torch.zeros(2, 64, 4 * 64, 3, dtype=torch.uint8),),  # the trace holds at every size, so a low one does
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[INPUT],
+            output_names=[*OUTPUTS, CANVAS, *CANDIDATES, *(LOGITS if details.one_stage else ())],
+            dynamic_axes={INPUT: {0: "batch", 1: "height", 2: "width"}},
+        )
+    model = onnx.load_model_from_string(file.getvalue())
+    del model.graph.output[len(OUTPUTS) :]
+    rows = spec.max_detections if details.nms else details.candidates
+    for output, shape in zip(model.graph.output, (["batch", rows, 4], ["batch", rows], ["batch", rows]), strict=True):
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, output.type.tensor_type.elem_type, shape))
+    model.producer_name, model.producer_version = "sora-det", __version__
+    return model
+
+
+def for_target(traced: Any, details: Details) -> Any:
+    """The model as the target's own tools hold it."""
+    if details.target != "openvino":
+        return traced
+    return from_onnx(traced.SerializeToString(), (CANVAS, *CANDIDATES, *(LOGITS if details.one_stage else ())))
+
+
+def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
+    """Fix the sides that are static, add the description, and serialise. Nothing is written to `path`."""
+    sides = [details.batch, *(details.frame or (None, None))]
+    if details.target != "openvino":
+        model = copy.deepcopy(model)
+        fixed = dict(zip(("batch", "height", "width"), sides, strict=True))
+        for port in (*model.graph.input, *model.graph.output):
+            for side in port.type.tensor_type.shape.dim:
+                if fixed.get(side.dim_param):
+                    side.dim_value = fixed[side.dim_param]
+        del model.graph.value_info[:]
+        import_silently("onnx").helper.set_model_props(model, to_metadata(spec, details))
+        return Export(spec, details, path, model.SerializeToString())
+    model = model.clone()
+    model.reshape([*(side or -1 for side in sides), 3])
+    details = msgspec.structs.replace(details, tensors_sha256=hashlib.sha256(_serialise(model)[1]).hexdigest())
+    for key, value in to_metadata(spec, details).items():
+        model.set_rt_info(value, key)
+    return Export(spec, details, path, *_serialise(model))
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """The tracer warns of every value that it fixes; the check at other sizes shows whether one mattered."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _serialise(model: Any) -> tuple[bytes, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.xml")
+        import_silently("openvino").save_model(model, file, compress_to_fp16=False)
+        return file.read_bytes(), file.with_suffix(".bin").read_bytes()

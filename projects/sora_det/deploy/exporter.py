@@ -1,0 +1,82 @@
+"""One set of weights on its way to an export."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.common.resize import Shape, to_canvas
+from sora_det.common.spec import ModelSpec
+from sora_det.compat.telemetry import import_silently
+from sora_det.deploy.check import Difference, check
+from sora_det.deploy.converting import candidates_for, for_target, seal, trace
+from sora_det.deploy.int8 import quantise
+from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
+from sora_det.deploy.tensorrt import check_limits
+from sora_det.inference.exported import Details, Export
+from sora_det.models.fusion import fuse
+from sora_det.models.network import Network, OneStageNetwork
+from sora_det.models.size import measure
+
+_PROBES = 4
+_WIDER_SHARES = (0.1, 0.25, 0.5)
+
+
+class Exporter:
+    """Traces `network`, which is unfused and in eval mode, and makes float and INT8 exports of it in memory.
+
+    Args:
+        path: where the graph is meant to go.
+        frame, batch: the input's fixed height and width, and number of images. None leaves them free.
+        fused: False only to measure what fusing gains.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        spec: ModelSpec,
+        target: str,
+        path: Path,
+        *,
+        nms: bool = True,
+        frame: Shape | None = None,
+        batch: int | None = None,
+        fused: bool = True,
+    ) -> None:
+        one_stage = isinstance(network, OneStageNetwork)
+        if not one_stage and target != "onnx":
+            raise UserError(f"--to {target}: an R-CNN is exported to ONNX only. Use --to onnx.")
+        import_silently("openvino" if target == "openvino" else "onnxruntime")
+        self._original, self._spec, self._path = network, spec, path
+        self._network = fuse(network) if fused else network
+        sizes: Any = measure(network)
+        self._details = Details(target, one_stage, candidates_for(spec, target), nms, frame, batch, False, sizes)  # type: ignore[arg-type]
+        self._traced = trace(self._network, spec, self._details)
+        self._model = for_target(self._traced, self._details)
+
+    def in_float(self) -> Export:
+        return seal(self._model, self._spec, self._details, self._path)
+
+    def in_int8(self, images: Sequence[np.ndarray], float_layers: Collection[str]) -> Export:
+        """Calibrated on uint8 `(H, W, 3)` images of the model's size."""
+        model = quantise(self._traced, self._model, self._details.target, images, float_layers)
+        return seal(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
+
+    def float_layers(self, images: Sequence[np.ndarray]) -> list[list[str]]:
+        """The layers to keep in float: first the noisy ones, and then ever more, in case that is not enough."""
+        probes = [to_canvas([image], image.shape[:2]) for image in images[:_PROBES]]
+        noise = layer_noise(self._network, probes, symmetric=self._details.target == "tensorrt")
+        noisy = sum(value > MAX_NOISE for value in noise.values())
+        wider = (math.ceil(share * len(noise)) for share in _WIDER_SHARES)
+        return [list(noise)[:count] for count in (noisy, *(count for count in wider if count > noisy))]
+
+    def check(self, export: Export) -> Difference:
+        if self._details.target == "tensorrt":
+            check_limits(import_silently("onnx").load_model_from_string(export.graph))
+        return check(export, self._original)

@@ -1,0 +1,163 @@
+"""`sora-det export`: write a model for another runtime, once it is shown to match the original."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.common.images import read_image
+from sora_det.common.progress import progress
+from sora_det.common.resize import PAD_MULTIPLE, Shape, fitted_shape, resize
+from sora_det.common.spec import MAX_SIZE
+from sora_det.compat.telemetry import import_silently
+from sora_det.datasets.annotations import Split
+from sora_det.datasets.dataset import check_images, open_dataset
+from sora_det.deploy.saving import destination, save
+from sora_det.evaluation.protocols import detection_cap, score
+from sora_det.evaluation.scores import Scores
+from sora_det.inference.detector import MAX_BATCH, Detector
+from sora_det.inference.exported import Export
+from sora_det.inference.runtime import Model, load_model
+from sora_det.inference.runtime_names import TARGETS
+from sora_det.workflows.test import MIN_SCORE, check_classes
+
+if TYPE_CHECKING:
+    from sora_det.deploy.exporter import Exporter
+
+logger = logging.getLogger("sora_det")
+
+CALIBRATION_IMAGES = 64
+MAX_DROP = 0.7
+
+
+@dataclass(frozen=True)
+class Exported:
+    """Attributes:
+
+    pixels, score: the largest differences between the float graph and the original.
+    float_scores, int8_scores: with INT8, of the original and of the export on the validation split.
+    float_layers: the convolutions that INT8 left in float.
+    """
+
+    path: Path
+    pixels: float
+    score: float
+    float_scores: Scores | None = None
+    int8_scores: Scores | None = None
+    float_layers: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"path": str(self.path), "difference": {"pixels": self.pixels, "score": self.score}}
+        if self.float_scores and self.int8_scores:
+            facts |= {"float": self.float_scores.to_json(), "int8": self.int8_scores.to_json()}
+            facts["float_layers"] = list(self.float_layers)
+        return facts
+
+    def table(self) -> str:
+        lines = [f"In float32 the graph is within {self.pixels:.2g} px and {self.score:.2g} in score of the original."]
+        if self.float_scores and self.int8_scores:
+            lines += [f"Protocol: {self.float_scores.describe()}", "", f"{'':6}{'float':>8}{'INT8':>8}{'change':>8}"]
+            for key, before in self.float_scores.summary.items():
+                after = self.int8_scores.summary[key]
+                lines.append(f"{key:6}{before:8.2f}{after:8.2f}{after - before:+8.2f}")
+            lines += ["", f"Layers kept in float: {', '.join(self.float_layers) or 'none'}"]
+        return "\n".join([*lines, f"Wrote {self.path}"])
+
+
+def export(
+    weights: str | Path | None,
+    to: str,
+    out: str | Path,
+    *,
+    size: int | None = None,
+    frame: Shape | None = None,
+    batch: int | None = None,
+    nms: bool = True,
+    int8: str | Path | None = None,
+    max_drop: float = MAX_DROP,
+) -> Exported:
+    """Write `weights` (None: the bundled ones) for one of `TARGETS`. If a check fails, nothing is written.
+
+    Args:
+        size: the long side at which the export sees an image. By default the weights'.
+        frame, batch: fix the input's height and width, and its number of images. By default they are free.
+        int8: a data set. The export is calibrated on its training split and scored on its validation split.
+        max_drop: the most points of the protocol's headline score that INT8 may cost.
+    """
+    _check_options(to, size, frame, batch, max_drop)
+    path = destination(out, to)
+    original = load_model(weights)
+    if isinstance(original, Export):
+        raise UserError(f"{original.path}: is an export already. Give the weights that it was made from.")
+    if size is not None:
+        preprocessing = msgspec.structs.replace(original.spec.preprocessing, size=size)
+        original = replace(original, spec=msgspec.structs.replace(original.spec, preprocessing=preprocessing))
+    network = original.build()
+    if int8 is not None:
+        if not network.static:
+            raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
+        import_silently("nncf")
+        train, val = open_dataset(int8).for_training()
+        check_classes([original], val)
+        check_images(val)
+
+    from sora_det.deploy.exporter import Exporter
+
+    exporter = Exporter(network, original.spec, to, path, nms=nms, frame=frame, batch=batch)
+    model = exporter.in_float()
+    result = Exported(path, *exporter.check(model))
+    if int8 is not None:
+        model, result = _quantise(exporter, original, train, val, max_drop, result)
+    save(model)
+    if to == "tensorrt":
+        logger.info("The graph was checked against TensorRT's limits and run on the CPU. No engine has been built yet.")
+    return result
+
+
+def _check_options(to: str, size: int | None, frame: Shape | None, batch: int | None, max_drop: float) -> None:
+    if to not in TARGETS:
+        raise UserError(f"--to {to}: is unknown. Choose from {', '.join(TARGETS)}.")
+    for name, value, least, most in (
+        ("--size", size, PAD_MULTIPLE, MAX_SIZE),
+        ("--batch", batch, 1, MAX_BATCH),
+        *(("--static", side, PAD_MULTIPLE, MAX_SIZE) for side in frame or ()),
+        ("--max-drop", max_drop, 0, 100),
+    ):
+        if value is not None and not least <= value <= most:
+            raise UserError(f"{name}: {value} is out of range. Give a number from {least} to {most:,}.")
+
+
+def _quantise(
+    exporter: Exporter, original: Model, train: Split, val: Split, max_drop: float, result: Exported
+) -> tuple[Export, Exported]:
+    """The first INT8 model that loses little enough, with as few layers in float as that allows."""
+    chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES]
+    images = []
+    for index in progress(chosen, "Reading"):
+        image = read_image(train.paths[index])
+        images.append(resize(image, fitted_shape(image.shape[:2], original.spec.preprocessing.size)))
+    before, drops = _score(original, val, "Scoring float"), []
+    for layers in exporter.float_layers(images):
+        logger.info("Calibrating on %d images of %s, with %d layers in float.", len(images), train.name, len(layers))
+        model = exporter.in_int8(images, layers)
+        after = _score(model, val, "Scoring INT8", device="cpu")
+        drops.append(before.summary[before.headline] - after.summary[before.headline])
+        if drops[-1] <= max_drop:
+            exporter.check(model)
+            return model, replace(result, float_scores=before, int8_scores=after, float_layers=tuple(layers))
+        logger.info("That loses %.2f %s.", drops[-1], before.headline)
+    raise UserError(
+        f"{result.path}: was not written, because INT8 loses at least {min(drops):.2f} {before.headline} of "
+        f"{before.summary[before.headline]:.2f}. Leave --int8 out, or accept that with a higher --max-drop."
+    )
+
+
+def _score(model: Model, split: Split, label: str, device: str | None = None) -> Scores:
+    detector = Detector(model, device=device, tile="off", conf=MIN_SCORE, max_detections=detection_cap(split))
+    return score(split, list(progress(detector.stream(split.paths), label, total=len(split))))
