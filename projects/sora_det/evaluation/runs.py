@@ -1,0 +1,229 @@
+"""Finished runs as tables need them, with what decides whether two of them can be compared."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import fold
+from sora_det.evaluation.record import FILE_NAME, read_record
+from sora_det.evaluation.rules import RULES
+
+logger = logging.getLogger("sora_det")
+
+DATA_NAMES = {"visdrone": "VisDrone", "seadronessee": "SeaDronesSee", "dior": "DIOR"}
+
+RunSource = str | Path | tuple[str, str | Path]
+"""A run's folder or record; or a name to show it under, and that."""
+
+_COPY_SECONDS = 5  # copying a folder leaves its files' times in any order, but close together
+
+_Percent = Annotated[float, msgspec.Meta(ge=0, le=100.001)]
+_Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+
+
+class _ClassScores(msgspec.Struct):
+    objects: int
+    AP: _Percent | None
+    AP50: _Percent | None
+
+
+class _Scores(msgspec.Struct):
+    protocol: str
+    max_detections: int | None
+    per_class: dict[str, _ClassScores]
+    AP: _Percent
+    AP50: _Percent
+    AP75: _Percent
+    P: _Percent | None = None
+    R: _Percent | None = None
+
+
+class _Extra(msgspec.Struct):
+    size: _Amount | None = None
+    params_fused: _Amount | None = None
+    params_train: _Amount | None = None
+    gflops: _Amount | None = None
+    latency_ms: _Amount | None = None
+    device: str | None = None
+    tile: str | int = "off"
+    tta: bool = False
+    weights: str | None = None
+
+
+class _Record(msgspec.Struct):
+    name: str
+    format: str
+    split: str
+    images: int
+    scores: _Scores
+    ultralytics: _Scores
+    extra: _Extra
+
+
+class _Epoch(msgspec.Struct):
+    epoch: int
+    loss: float | None = None
+    AP: float | None = None
+    AP50: float | None = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Scores compare only if all of these are equal.
+
+    A record does not name its data, so `objects`, the count of each class, tells data sets of one format apart.
+    """
+
+    format: str
+    split: str
+    images: int
+    objects: frozenset[tuple[str, int]]
+    protocol: str
+    cap: int | None
+
+    @property
+    def data(self) -> str:
+        return DATA_NAMES.get(self.format, f"{self.format.upper()}-format data")
+
+    def describe(self) -> str:
+        unit = "image and class" if RULES[self.protocol].capping == "best of each class" else "image"
+        cap = f"at most {self.cap} detections per {unit}" if self.cap else "no cap on detections"
+        counts = {"image": self.images, "object": sum(count for _, count in self.objects)}
+        size = ", ".join(f"{count:,} {thing}{'s' * (count != 1)}" for thing, count in counts.items())
+        return f"{self.data}, split {self.split} ({size}), {self.protocol} protocol, {cap}"
+
+
+@dataclass(frozen=True)
+class Training:
+    """`curves` holds the epochs and values of `AP`, `AP50` and `loss`; `conditions` are those of validation."""
+
+    conditions: Conditions
+    epochs: int
+    curves: dict[str, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Attributes:
+
+    path: its record.
+    values: what is known of the scores, `size`, `epochs`, `params_fused`, `params_train`, `gflops` and `latency_ms`.
+    classes: by name of a class with objects, its `AP` and `AP50`.
+    views: how it looked at an image beyond one plain pass, if it did.
+    """
+
+    name: str
+    path: Path
+    conditions: Conditions
+    values: dict[str, float]
+    classes: dict[str, dict[str, float | None]]
+    device: str | None
+    views: str
+    training: Training | None
+
+
+def read_runs(folders: Sequence[RunSource], protocol: str | None = None) -> list[Run]:
+    """Each run once, under `protocol` or else its own."""
+    runs = {}
+    for source in folders:
+        name, folder = source if isinstance(source, tuple) else (None, source)
+        run = _read_run(_find_record(Path(folder).expanduser()), protocol)
+        runs[name, run.path.resolve()] = replace(run, name=name or run.name)
+    return list(runs.values())
+
+
+def named_apart(runs: Sequence[Run]) -> list[Run]:
+    """Runs of one name get their folder after it."""
+    counts = Counter(run.name for run in runs)
+    return [replace(run, name=f"{run.name} ({run.path.parent})") if counts[run.name] > 1 else run for run in runs]
+
+
+def _find_record(folder: Path) -> Path:
+    """A training folder stands for the test inside it, unless training has found better weights since."""
+    if folder.is_file():
+        return folder
+    own, tested = folder / FILE_NAME, folder / "test" / FILE_NAME
+    if not tested.is_file() or (own.is_file() and "epoch" not in _read(own)[1]):
+        return own
+    if own.is_file() and own.stat().st_mtime > tested.stat().st_mtime + _COPY_SECONDS:
+        logger.warning("%s is older than the run's best weights, so the validation scores are used.", tested)
+        return own
+    return tested
+
+
+def _read(path: Path) -> tuple[_Record, set[str]]:
+    """The checked record, and every key of its `extra`."""
+    record = read_record(path if path.name != FILE_NAME else path.parent)
+    try:
+        checked = msgspec.convert(record, _Record)
+        if not {checked.scores.protocol, checked.ultralytics.protocol} <= set(RULES):
+            raise ValueError(f"its protocol is none of {', '.join(RULES)}")
+    except (msgspec.ValidationError, ValueError) as error:
+        raise UserError(f"{path}: is damaged ({error}). Correct it, or test the run again.") from error
+    return checked, set(record["extra"])
+
+
+def _conditions(record: _Record, scores: _Scores) -> Conditions:
+    objects = frozenset((fold(name), row.objects) for name, row in scores.per_class.items() if row.objects)
+    return Conditions(record.format, record.split, record.images, objects, scores.protocol, scores.max_detections)
+
+
+def _read_run(path: Path, protocol: str | None) -> Run:
+    record, _ = _read(path)
+    extra, held = record.extra, {each.protocol: each for each in (record.ultralytics, record.scores)}
+    scores = held.get(protocol or record.scores.protocol)
+    if scores is None:
+        raise UserError(
+            f"{path}: has scores under {' and '.join(held)}, not {protocol}. "
+            f"Choose one of those with --protocol, or test the run again with --protocol {protocol}."
+        )
+    training = _read_training(path.parent, extra.weights)
+    values = {
+        **{key: getattr(scores, key) for key in ("P", "R", "AP50", "AP75", "AP")},
+        **{key: getattr(extra, key) for key in ("size", "params_fused", "params_train", "gflops", "latency_ms")},
+        "epochs": training and training.epochs,
+    }
+    views = [f"tile {extra.tile}"] * (extra.tile != "off") + ["TTA"] * extra.tta
+    return Run(
+        name=record.name,
+        path=path,
+        conditions=_conditions(record, scores),
+        values={key: value for key, value in values.items() if value is not None},
+        classes={name: {"AP": row.AP, "AP50": row.AP50} for name, row in scores.per_class.items() if row.objects},
+        device=extra.device,
+        views=", ".join(views),
+        training=training,
+    )
+
+
+def _read_training(folder: Path, weights: str | None) -> Training | None:
+    """The history of the training that a record comes from: in its folder, or beside the weights that it tested."""
+    places = [folder]
+    if weights:
+        places = [Path(weights).parent]
+        if not places[0].exists() and folder.resolve().name == "test":  # the run has been moved
+            places.append(folder.resolve().parent)
+    path = next((path for place in places if (path := place / "history.json").is_file()), None)
+    if path is None:
+        return None
+    try:
+        rows = msgspec.convert(json.loads(path.read_bytes()), Annotated[list[_Epoch], msgspec.Meta(min_length=1)])
+        validated, _ = _read(path.with_name(FILE_NAME))
+    except (OSError, ValueError, msgspec.ValidationError, UserError) as error:
+        logger.warning("%s is left out of the training curves (%s).", path, error)
+        return None
+    curves = {
+        key: [(row.epoch, value) for row in rows if (value := getattr(row, key)) is not None and math.isfinite(value)]
+        for key in ("AP", "AP50", "loss")
+    }
+    return Training(_conditions(validated, validated.scores), rows[-1].epoch, curves)
