@@ -88,7 +88,8 @@ def follow(hook, epochs, per_epoch, batch_size):
     )
     hook.before_train(runner)
     rows, (weights, _, biases) = [], wrapper.param_groups
-    for runner.iter in range(runner.max_iters):
+    for iteration in range(runner.max_iters):
+        runner.iter = iteration
         runner.epoch, index = divmod(runner.iter, per_epoch)
         hook.before_train_iter(runner, index)
         rows.append((weights["lr"], biases["lr"], weights["momentum"], wrapper.due))

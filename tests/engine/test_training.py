@@ -10,7 +10,9 @@ from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.step import TrainingStep
+from sora_det.evaluation.record import read_record
 from sora_det.models.weights import load_weights
+from sora_det.workflows import runner_test
 from sora_det.workflows import test as testing
 from sora_det.workflows.train import train
 from training_cases import NARROW, as_arguments
@@ -134,6 +136,28 @@ def test_weights_are_fine_tuned_on_other_classes(run, unbroken, scenes, tmp_path
     assert tuned.spec.classes == ("van", "kayak", "car", "hut")
     torch.testing.assert_close(tuned.state["neck.nodes.x3.conv.weight"], start.state["neck.nodes.x3.conv.weight"])
     torch.testing.assert_close(tuned.state["head.cls.1.2.weight"][2], start.state["head.cls.1.2.weight"][0])
+
+
+def test_testing_on_data_with_one_split_leaves_out_what_was_trained_on(run, tmp_path):
+    data = write_scenes(tmp_path / "data", train=20, val=0, size=96, length=16)
+    (data / "data.yaml").write_text("train: images/train\nnames: [car, boat, tent]\n")
+    weights = run(tmp_path / "run", epochs=1, data=data) / "best.safetensors"
+    testing.test([weights], data, out=tmp_path / "direct")
+    runner_test.test_with_runner("sora_det_visdrone", weights, data, work_dir=tmp_path / "runner")
+    testing.test([weights], data, out=tmp_path / "asked", split="train")
+    counts = [read_record(tmp_path / name)["images"] for name in ("run", "direct", "runner", "asked")]
+    assert counts == [2, 2, 2, 20]
+
+
+def test_testing_uses_the_split_that_the_config_validated_on(run, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for kind in ("images", "labels"):
+        (data / kind / "test").mkdir()
+        (path := next((data / kind / "val").glob("0010.*"))).rename(data / kind / "test" / path.name)
+    (data / "data.yaml").write_text((scenes / "data.yaml").read_text() + "test: images/test\n")
+    roles = {f"{role}_dataloader.dataset.roles": {"train": "trainval", "val": "test"} for role in ("train", "val")}
+    testing.test([run(tmp_path / "run", roles, epochs=1, data=data) / "best.safetensors"], data, out=tmp_path / "out")
+    assert read_record(tmp_path / "out")["split"] == "test"
 
 
 def test_an_earlier_or_a_running_run_is_never_trained_over(run, unbroken, tmp_path):

@@ -59,7 +59,9 @@ def run_with_runner(args: argparse.Namespace) -> None:
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--split", metavar="S", help="default: val, else test")
+    parser.add_argument(
+        "--split", metavar="S", help="default: the one the weights were validated on, else val, else test"
+    )
     parser.add_argument("--protocol", choices=PROTOCOLS, help="default: the data set's official one, else coco")
     parser.add_argument("--show-dir", metavar="D", help="draw every image's detections here")
     parser.add_argument("--name", metavar="N", help="the run's name in tables (default: from the weights' path)")

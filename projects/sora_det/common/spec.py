@@ -36,6 +36,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
         architecture: plain data for `sora_det.models.build.build_network`.
         nms_iou: the overlap above which class-wise NMS drops a box.
         max_detections: boxes kept per image.
+        held_out: the name and fingerprint of the split that training validated on.
     """
 
     architecture: dict[str, Any]
@@ -43,6 +44,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     preprocessing: Preprocessing = Preprocessing()
     nms_iou: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.7
     max_detections: Annotated[int, msgspec.Meta(ge=1)] = 500
+    held_out: tuple[str, str] | None = None
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +71,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def identify(self) -> tuple[str, str]:
+        """The name, and a fingerprint of the images' file names: enough to know the split again after it has moved."""
+        names = sorted(os.fsencode(os.path.basename(path)) for path in self.paths)
+        return self.name, hashlib.sha256(b"/".join(names)).hexdigest()[:16]
 
     def objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """One image's objects, clipped, without those of no area: float32 `(N, 4)` boxes and int64 labels."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,13 +56,15 @@ class Dataset:
         self._readers = layout.splits
         self._splits: dict[str, Split] = {}
 
-    def split(self, name: str | None = None) -> Split:
+    def split(self, name: str | None = None, held_out: Sequence[str] | None = None) -> Split:
         """A split by name. By default the one to score: val, else test, else the only one.
 
         "trainval" joins train and val. "val", on data that has none, is what `for_training` holds out with seed 0.
+        `held_out` identifies what some weights were validated on. If this data has it, that is the default, since
+        the usual one might hold their training images.
         """
         if name is None:
-            return self._default()
+            return (held_out and self._find(*held_out)) or self._default()
         found = self._resolve(name)
         if found is None and split_word(name) == "val":
             return self._divide(self._training_split(None), seed=0)[1]
@@ -111,14 +115,20 @@ class Dataset:
             return self._labelled(*names) or self.split(names[0])
         if len(self.split_names) > 1:
             raise UserError(f"{self.path}: has no val or test split. Choose one of: {', '.join(self.split_names)}.")
-        split = self.split(self.split_names[0])
-        if any(map(os.path.exists, split.paths[:1])):  # annotations alone were never trained on
-            logger.info(
-                "%s has one split, which is used whole. For a model trained on it, choose the split `val`: "
-                "the images that training holds out.",
-                self.path,
-            )
-        return split
+        return self.split(self.split_names[0])
+
+    def _find(self, name: str, fingerprint: str) -> Split | None:
+        """The split, or the held-out part of the training split, that has exactly these images."""
+        if (whole := self._labelled(name)) and whole.identify()[1] == fingerprint:
+            return whole
+        if len([each for each in self.split_names if each in ("train", "val")]) < 2:
+            with suppress(UserError):
+                training = self._training_split(None)
+                part = self._divide(training, seed=0, quiet=True)[1]
+                if part.identify()[1] == fingerprint:
+                    logger.info("Scoring the %d of %d images that training held out.", len(part), len(training))
+                    return part
+        return None
 
     def _training_split(self, name: str | None) -> Split:
         if "train" in self._readers and not self._labelled(name, "train"):
@@ -139,7 +149,7 @@ class Dataset:
         train, val = self.split("train"), self.split("val")
         return concatenate("trainval", [train.subset(_not_in(train, val)), val])
 
-    def _divide(self, split: Split, seed: int) -> tuple[Split, Split]:
+    def _divide(self, split: Split, seed: int, quiet: bool = False) -> tuple[Split, Split]:
         """Hold out images by a hash of their names, so that the choice survives moving the data or adding to it."""
         if len(split) < 2:
             raise UserError(f"{self.path}: has one labelled image. Add more: training needs some to validate on.")
@@ -152,7 +162,8 @@ class Dataset:
         for group in groups:
             held[group[: round(len(group) * HELD_OUT_SHARE)]] = True
         held[groups[0][0]] = True
-        logger.warning(
+        logger.log(
+            logging.DEBUG if quiet else logging.WARNING,
             "%s has no separate validation split: %d of the %d images of %s are held out for it (seed %d).",
             *(self.path, held.sum(), len(split), split.name, seed),
         )

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
@@ -94,6 +95,9 @@ class RunFilesHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         self._settings = describe_run(runner.cfg)
+        if metric := metric_of(runner.val_loop):
+            model = unwrap(runner.model)
+            model.spec = msgspec.structs.replace(model.spec, held_out=metric.split.identify())
         if self._resumed is None:
             return
         resumed, self._resumed = self._resumed, None

@@ -33,6 +33,7 @@ class AerialDataset(Dataset[Any]):
         split: a split's name; by default the one to score.
         roles: the splits to `train` and to `val`idate on, each None for the data's own. With it, `split` is one
             of those two words, and data without a validation split has one held out.
+        held_out: from the weights under test; their validation split is the default if this data has it.
         classes: the order of the labels; by default the data's.
         test_mode: puts the `Split` in `metainfo`, for `AerialMetric`.
         lazy_init: opens no file until an item is needed.
@@ -44,11 +45,12 @@ class AerialDataset(Dataset[Any]):
         split: str | None = None,
         roles: Mapping[str, str | None] | None = None,
         classes: Sequence[str] | None = None,
+        held_out: Sequence[str] | None = None,
         pipeline: Sequence[Any] = (),
         test_mode: bool = False,
         lazy_init: bool = False,
     ) -> None:
-        self._source = data_root, split, roles, classes
+        self._source = data_root, split, roles, classes, held_out
         self._transforms, self.test_mode = pipeline, test_mode
         if not lazy_init:
             self.full_init()
@@ -56,9 +58,12 @@ class AerialDataset(Dataset[Any]):
     def full_init(self) -> None:
         if hasattr(self, "split"):
             return
-        data_root, name, roles, classes = self._source
+        data_root, name, roles, classes, held_out = self._source
         data = open_dataset(data_root)
-        split = data.split(name) if roles is None else data.for_training(**roles)[("train", "val").index(str(name))]
+        if roles is None:
+            split = data.split(name, held_out)
+        else:
+            split = data.for_training(roles.get("train"), roles.get("val"))[("train", "val").index(str(name))]
         self.split: Split = split if classes is None else split.with_classes(classes)
         check_images(self.split)
 

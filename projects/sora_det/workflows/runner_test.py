@@ -47,6 +47,7 @@ def test_with_runner(
     with processes(cfg, launcher, options.pop("device", None)) as device:
         folder = all_gather_object(output_folder(work_dir))[0]
         set_data(cfg, data)
+        cfg.test_dataloader.dataset.held_out = members[0].spec.held_out
         if split is not None:
             cfg.test_dataloader.dataset.split = split
         if protocol is not None:

@@ -47,7 +47,7 @@ def test(
     `options` are `Detector`'s. The result files, the record and the report go to `out`.
     """
     members = [load_model(path) for path in weights] or [load_model()]
-    chosen = open_dataset(data).split(split)
+    chosen = open_dataset(data).split(split, members[0].spec.held_out)
     check_classes(members, chosen)
     check_images(chosen)
     folder = output_folder(out)
