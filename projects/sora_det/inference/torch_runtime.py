@@ -48,6 +48,7 @@ class TorchRuntime:
         if not self._on_gpu:
             self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
             pack_convolutions(self._network)
+            _keep_small_blocks()
 
     def enter_lane(self) -> None:
         with _thread_setting:
@@ -116,6 +117,14 @@ def choose_dtype(precision: str | None, device: torch.device, low_is_safe: bool 
 def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
     """Fuse in float32, and only then round."""
     return fuse(network.float(), in_place=True).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _keep_small_blocks() -> None:
+    """Freeing one large block teaches glibc to keep smaller ones (see M_MMAP_THRESHOLD in mallopt(3)).
+
+    Otherwise it returns a frame's feature maps to the system, and faulting them in again takes a sixth of a pass.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _canvas(images: Sequence[np.ndarray], shape: Shape) -> Tensor:
