@@ -12,7 +12,8 @@ from mmengine.evaluator import BaseMetric
 
 from sora_det.common.detections import Detections
 from sora_det.datasets.annotations import Split
-from sora_det.evaluation.protocols import detection_cap, score
+from sora_det.evaluation.protocols import score
+from sora_det.evaluation.record import boxes_to_keep
 from sora_det.evaluation.scores import Scores
 
 
@@ -43,7 +44,7 @@ class AerialMetric(BaseMetric):
     @property
     def cap(self) -> int:
         """How many boxes per image a detector should keep."""
-        return self.max_detections or detection_cap(self.split, self.protocol)
+        return max(self.max_detections or 0, boxes_to_keep(self.split, self.protocol))
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:

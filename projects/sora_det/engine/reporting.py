@@ -43,7 +43,17 @@ class ReportHook(Hook):
         if runner.epoch < runner.max_epochs:
             line += f", {timedelta(seconds=round(60 * row['minutes'] * (runner.max_epochs / runner.epoch - 1)))} left"
         logger.info(line)
-        write_file(Path(runner.work_dir, HISTORY), json.dumps(history, indent=1))
+        self._write_history(runner)
+
+    def _write_history(self, runner: Runner) -> None:
+        write_file(Path(runner.work_dir, HISTORY), json.dumps(runner.train_loop.history, indent=1))
+
+    @master_only
+    def before_train(self, runner: Runner) -> None:
+        """A run may have been killed just after its checkpoint."""
+        if runner.train_loop.history:
+            self._write_history(runner)
+            self._stale = not Path(runner.work_dir, REPORT).exists()
 
     @master_only
     def after_train(self, runner: Runner) -> None:

@@ -11,12 +11,17 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.datasets.annotations import Split
-from sora_det.evaluation.protocols import score
+from sora_det.evaluation.protocols import detection_cap, score
 from sora_det.evaluation.scores import Scores
 
 FILE_NAME = "scores.json"
 FORMAT_VERSION = 1
 _KEYS = ("format_version", "name", "format", "split", "images", "scores", "ultralytics", "extra")
+
+
+def boxes_to_keep(split: Split, protocol: str | None = None) -> int:
+    """A record holds the protocol's scores and the papers', so a detector must keep enough boxes for both."""
+    return max(detection_cap(split, protocol), detection_cap(split, "ultralytics"))
 
 
 def write_record(

@@ -28,8 +28,7 @@ from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.config import load_config, plain
 from sora_det.engine.settings import describe_run
 from sora_det.evaluation.papers import PaperRow
-from sora_det.evaluation.protocols import detection_cap
-from sora_det.evaluation.record import FILE_NAME
+from sora_det.evaluation.record import FILE_NAME, boxes_to_keep
 from sora_det.models.precision import choose_device
 from sora_det.models.weights import load_checkpoint
 from sora_det.workflows.test import test
@@ -165,7 +164,7 @@ class Experiment:
             name=self.config,
             command=command,
             device=device,
-            max_detections=_cap(split),
+            max_detections=boxes_to_keep(split),
         )
         self._save(trained=self._state()["trained"], tested=self._test_stamp(split, device))
 
@@ -197,11 +196,6 @@ def split_digest(split: Split) -> str:
     for column in (split.shapes, split.offsets, split.boxes, split.labels, split.kinds):
         digest.update(column.tobytes())
     return digest.hexdigest()[:16]
-
-
-def _cap(split: Split) -> int:
-    """One test serves the data's own protocol and the papers', so it keeps enough boxes for both."""
-    return max(detection_cap(split), detection_cap(split, "ultralytics"))
 
 
 def _recipe(name: str) -> dict[str, Any]:

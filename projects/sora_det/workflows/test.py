@@ -16,8 +16,8 @@ from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
-from sora_det.evaluation.protocols import detection_cap, score
-from sora_det.evaluation.record import FILE_NAME, read_record, write_record
+from sora_det.evaluation.protocols import score
+from sora_det.evaluation.record import FILE_NAME, boxes_to_keep, read_record, write_record
 from sora_det.evaluation.results import write_results
 from sora_det.evaluation.scores import Scores
 from sora_det.inference.detector import Detector
@@ -51,7 +51,7 @@ def test(
     check_classes(members, chosen)
     check_images(chosen)
     folder = output_folder(out)
-    options = {"tile": "off", "conf": MIN_SCORE, "max_detections": detection_cap(chosen, protocol), **options}
+    options = {"tile": "off", "conf": MIN_SCORE, "max_detections": boxes_to_keep(chosen, protocol), **options}
     detector = Detector(members, **options)
     detections = list(progress(detector.stream(chosen.paths), "Detecting", total=len(chosen)))
     scores = score(chosen, detections, protocol) if chosen.labelled else None
@@ -104,6 +104,8 @@ def conclude(
         facts |= {"Input": f"{detector.size} px", "Latency": f"{latency:.1f} ms on {detector.device}"}
         run = {"size": detector.size, "latency_ms": latency, "device": str(detector.device), "command": command}
         views = {"tile": options["tile"], "tta": bool(options.get("tta")), "weights": str(path)}
+        views |= {key: str(options[key]) for key in ("precision", "classifier") if options.get(key)}
+        views["members"] = len(members)
         written.append(write_record(folder, name, split, detections, scores, {**extra, **run, **views}))
     report = write_report(
         folder / "report.html", title=name, split=split, detections=detections, scores=scores, facts=facts
