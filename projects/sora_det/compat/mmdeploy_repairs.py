@@ -14,12 +14,14 @@ from mmdeploy.utils import IR
 from torch import Tensor
 
 from sora_det.compat.telemetry import import_silently
+from sora_det.compat.tracing import tracing
 
 
 @FUNCTION_REWRITER.register_rewriter("torch.onnx.export")
 def _export_by_tracing(*args: Any, **kwargs: Any) -> Any:
     """mmdeploy's rewriters need the tracing exporter, which is no longer PyTorch's default."""
-    return FUNCTION_REWRITER.get_context().origin_func(*args, **kwargs, dynamo=False)
+    with tracing():
+        return FUNCTION_REWRITER.get_context().origin_func(*args, **kwargs, dynamo=False)
 
 
 @FUNCTION_REWRITER.register_rewriter("torch.nn.functional.scaled_dot_product_attention", ir=IR.ONNX)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from sora_det.common.errors import UserError
@@ -19,15 +20,16 @@ def silence_telemetry() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def require(name: str) -> None:
+    if find_spec(name) is None:
+        raise UserError(f"This needs {name}, which is not installed. Run: pip install 'sora-det[{_EXTRAS[name]}]'")
+
+
 def import_silently(name: str) -> Any:
     """One of the deployment packages, with its telemetry off. All our code imports them through here."""
     silence_telemetry()
-    try:
-        module = import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"This needs {error.name}, which is not installed. Run: pip install 'sora-det[{_EXTRAS[name]}]'"
-        ) from error
+    require(name)
+    module = import_module(name)
     if name == "onnxruntime":
         module.disable_telemetry_events()  # Windows ignores the variable
     return module

@@ -34,6 +34,7 @@ MAX_PIXELS = 0.5
 MAX_SCORE = 0.001
 
 _COMPARED = 1000
+_NO_SCORE = 1e-6  # ONNX Runtime's sigmoid gives 0 a little below this
 # For where an NMS lies between the two sides, as among an R-CNN's proposals: a near tie may go either way.
 _STRAY_SHARE = 0.02
 
@@ -73,7 +74,7 @@ def compare(expected: Detections, found: Detections, limit: int, stray_share: fl
     """
     gaps = [np.zeros((1, 2))]
     for one, other in ((expected, found), (found, expected)):
-        floor = other.scores.min() * 1.001 + 1e-6 if len(other) >= limit else 0
+        floor = _NO_SCORE + (other.scores.min() * 1.001 if len(other) >= limit else 0)
         one = one[~(one.scores <= floor)][:_COMPARED]
         for label in np.unique(one.labels):
             these, those = one[one.labels == label], other[other.labels == label]
@@ -185,8 +186,15 @@ def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarra
         scenes = [resize(draw_scene(seed, (256, 384), 24).image, shape) for seed in seeds[:2]]
         images = np.stack([scenes[seed % 2] for seed in seeds])
         names = [*OUTPUTS, *inner]
-        if export.tensors is None:
-            yield images, dict(zip(names, session.run(names, {INPUT: images}), strict=True))
-        else:
-            outputs = compiled(images)
-            yield images, {name: outputs[name] for name in names}
+        try:
+            outputs = (
+                compiled(images)
+                if export.tensors
+                else dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+            )
+        except Exception as error:  # each runtime has kinds of its own
+            raise UserError(
+                f"{export.path}: was not written, because it fails on {shape[1]} x {shape[0]} px ({error}). Only "
+                "layers whose trace holds at every size can be exported."
+            ) from error
+        yield images, {name: outputs[name] for name in names}

@@ -6,9 +6,6 @@ import copy
 import hashlib
 import io
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +17,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.resize import fitted_shape
 from sora_det.common.spec import ModelSpec
 from sora_det.compat.telemetry import import_silently
+from sora_det.compat.tracing import tracing
 from sora_det.deploy.graph import Detect, WholeGraph
 from sora_det.deploy.tensorrt import MAX_TOP_K
 from sora_det.inference.exported import CANDIDATES, CANVAS, INPUT, LOGITS, OUTPUTS, Details, Export, to_metadata
@@ -28,6 +26,8 @@ from sora_det.inference.views import candidate_limit
 from sora_det.models.network import Network
 
 OPSET = 17
+
+_LOOSE_CANVAS = "loose_canvas"
 
 
 def candidates_for(spec: ModelSpec, target: str) -> int:
@@ -48,7 +48,7 @@ def trace(network: Network, spec: ModelSpec, details: Details) -> Any:
     is_fitted = details.frame is not None and fitted_shape(details.frame, spec.preprocessing.size) == details.frame
     graph = WholeGraph(Detect(network, spec, details.candidates, details.nms), resize=not is_fitted).eval()
     file = io.BytesIO()
-    with quiet_tracing(), torch.no_grad():
+    with tracing(), torch.no_grad():
         torch.onnx.export(
             graph,
             (torch.zeros(2, 64, 4 * 64, 3, dtype=torch.uint8),),  # the trace holds at every size, so a low one does
@@ -72,7 +72,20 @@ def for_target(traced: Any, details: Details) -> Any:
     """The model as the target's own tools hold it."""
     if details.target != "openvino":
         return traced
-    return from_onnx(traced.SerializeToString(), (CANVAS, *CANDIDATES, *(LOGITS if details.one_stage else ())))
+    # OpenVINO simplifies across whatever is joined, and our runtime has to cut the graph at these tensors again.
+    # So for the conversion the inner ones are outputs, and the network reads the canvas from an input of its own.
+    onnx, openvino, apart = import_silently("onnx"), import_silently("openvino"), copy.deepcopy(traced)
+    for node in apart.graph.node:
+        node.input[:] = [_LOOSE_CANVAS if name == CANVAS else name for name in node.input]
+    apart.graph.input.append(
+        onnx.helper.make_tensor_value_info(_LOOSE_CANVAS, onnx.TensorProto.FLOAT, [*[None] * 3, 3])
+    )
+    apart.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (CANVAS, *CANDIDATES, *LOGITS))
+    model = from_onnx(apart)
+    images, loose = model.get_parameters()
+    for reader in loose.output(0).get_target_inputs():
+        reader.replace_source_output(model.get_results()[len(OUTPUTS)].input_value(0))
+    return openvino.Model(model.get_results()[: len(OUTPUTS)], [images], "sora_det")
 
 
 def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
@@ -94,14 +107,6 @@ def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
     for key, value in to_metadata(spec, details).items():
         model.set_rt_info(value, key)
     return Export(spec, details, path, *_serialise(model))
-
-
-@contextmanager
-def quiet_tracing() -> Iterator[None]:
-    """The tracer warns of every value that it fixes; the check at other sizes shows whether one mattered."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def _serialise(model: Any) -> tuple[bytes, bytes]:

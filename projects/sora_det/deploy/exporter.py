@@ -13,13 +13,14 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.resize import Shape, to_canvas
 from sora_det.common.spec import ModelSpec
-from sora_det.compat.telemetry import import_silently
+from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, seal, trace
 from sora_det.deploy.int8 import quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.inference.exported import Details, Export
+from sora_det.inference.onnx_runtime import read_model
 from sora_det.models.fusion import fuse
 from sora_det.models.network import Network, OneStageNetwork
 from sora_det.models.size import measure
@@ -52,7 +53,7 @@ class Exporter:
         one_stage = isinstance(network, OneStageNetwork)
         if not one_stage and target != "onnx":
             raise UserError(f"--to {target}: an R-CNN is exported to ONNX only. Use --to onnx.")
-        import_silently("openvino" if target == "openvino" else "onnxruntime")
+        require("openvino" if target == "openvino" else "onnxruntime")
         self._original, self._spec, self._path = network, spec, path
         self._network = fuse(network) if fused else network
         sizes: Any = measure(network)
@@ -78,5 +79,5 @@ class Exporter:
 
     def check(self, export: Export) -> Difference:
         if self._details.target == "tensorrt":
-            check_limits(import_silently("onnx").load_model_from_string(export.graph))
+            check_limits(read_model(export))
         return check(export, self._original)

@@ -22,6 +22,7 @@ def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray],
         images: for calibration; uint8 `(H, W, 3)`, at the model's size.
         in_float: the network's names of the convolutions to leave alone.
     """
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF has it look for a CUDA compiler
     nncf = import_silently("nncf")
     nncf.set_log_level(logging.ERROR)
     from nncf.quantization.advanced_parameters import QuantizationParameters

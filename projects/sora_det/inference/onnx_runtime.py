@@ -38,7 +38,7 @@ class ONNXRuntime(ExportedRuntime):
         available = import_silently("onnxruntime").get_available_providers()
         self._providers = [each for each in wanted if each[0] in available]
         try:
-            self._graph = middle(import_silently("onnx").load_model_from_string(export.graph), export.details.inner)
+            self._graph = middle(read_model(export), export.details.inner)
             self._sessions = {False: open_session(self._graph.SerializeToString(), self._threads, self._providers)}
         except Exception as error:
             raise self._cannot_run(error) from error
@@ -59,6 +59,10 @@ class ONNXRuntime(ExportedRuntime):
                 # Each calling thread works too, so the lanes and this pool together fill the cores.
                 self._sessions[in_lane] = open_session(self._graph.SerializeToString(), self._threads - self.lanes + 1)
         return self._sessions[in_lane].run(None, {_PIXELS: canvas})
+
+
+def read_model(export: Export) -> Any:
+    return import_silently("onnx").load_model_from_string(export.graph)
 
 
 def open_session(graph: bytes, threads: int, providers: Sequence[Any] = ()) -> Any:

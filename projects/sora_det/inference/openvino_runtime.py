@@ -10,6 +10,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.compat.telemetry import import_silently
+from sora_det.inference import onnx_runtime
 from sora_det.inference.exported import CANVAS, Export
 from sora_det.inference.exported_runtime import ExportedRuntime
 
@@ -25,7 +26,10 @@ class OpenVINORuntime(ExportedRuntime):
         self._core = import_silently("openvino").Core()
         self._precision = self._choose(precision)
         try:
-            self._model = middle(read_model(self._core, export), export.details.inner)
+            if export.tensors is None:
+                self._model = from_onnx(onnx_runtime.middle(onnx_runtime.read_model(export), export.details.inner))
+            else:
+                self._model = middle(read_model(self._core, export), export.details.inner)
         except Exception as error:
             raise self._cannot_run(error) from error
         self._shapes: set[tuple[int, ...]] = set()
@@ -65,23 +69,14 @@ class OpenVINORuntime(ExportedRuntime):
 
 
 def read_model(core: Any, export: Export) -> Any:
-    """The whole graph of either kind of file."""
-    openvino = import_silently("openvino")
-    if export.tensors is None:
-        return from_onnx(export.graph, (CANVAS, *export.details.inner))
-    return core.read_model(export.graph, openvino.Tensor(np.frombuffer(export.tensors, np.uint8).copy()))
+    """The whole graph of an export in OpenVINO's own format."""
+    tensors = np.frombuffer(export.tensors or b"", np.uint8).copy()
+    return core.read_model(export.graph, import_silently("openvino").Tensor(tensors))
 
 
-def from_onnx(graph: bytes, inner: Sequence[str]) -> Any:
-    """Convert and simplify, in such a way that these inner tensors survive with their names."""
-    onnx, openvino = import_silently("onnx"), import_silently("openvino")
-    proto = onnx.load_model_from_string(graph)
-    outputs = len(proto.graph.output)
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    for side in proto.graph.input[0].type.tensor_type.shape.dim[:3]:
-        side.dim_value = -1
-    model = openvino.convert_model(io.BytesIO(proto.SerializeToString()))
-    return openvino.Model(model.get_results()[:outputs], model.get_parameters(), "sora_det")
+def from_onnx(model: Any) -> Any:
+    """`convert_model` also simplifies: without that, INT8 convolutions are not fused with their SiLU."""
+    return import_silently("openvino").convert_model(io.BytesIO(model.SerializeToString()))
 
 
 def middle(model: Any, outputs: Sequence[str]) -> Any:

@@ -15,7 +15,7 @@ from sora_det.common.images import read_image
 from sora_det.common.progress import progress
 from sora_det.common.resize import PAD_MULTIPLE, Shape, fitted_shape, resize
 from sora_det.common.spec import MAX_SIZE
-from sora_det.compat.telemetry import import_silently
+from sora_det.compat.telemetry import require
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.deploy.saving import destination, save
@@ -102,7 +102,7 @@ def export(
     if int8 is not None:
         if not network.static:
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
-        import_silently("nncf")
+        require("nncf")
         train, val = open_dataset(int8).for_training()
         check_classes([original], val)
         check_images(val)

@@ -18,7 +18,6 @@ from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.compat.telemetry import import_silently
 from sora_det.deploy.check import compare_end_to_end
-from sora_det.deploy.converting import quiet_tracing
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
 from sora_det.models.weights import Weights, load_weights
@@ -69,7 +68,7 @@ def convert(
     except OSError as error:
         raise UserError(f"{folder}: cannot be written ({error.strerror}). Choose another --work-dir.") from error
 
-    with staging as scratch, quiet_tracing():
+    with staging as scratch:
         torch2onnx(pictures[0][..., ::-1], scratch, f"{name}.onnx", deploy, model, str(checkpoint), device)
         graph = Path(scratch, f"{name}.onnx")
         if backend == "tensorrt":

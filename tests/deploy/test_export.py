@@ -1,0 +1,161 @@
+import json
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from deploy_cases import NARROW_SPEC, SIZE, assert_alike, assert_found, crowd_weights, scene, write_weights
+from sora_det import Detector, UserError
+from sora_det.cli.main import main
+from sora_det.common.resize import fitted_shape, to_canvas
+from sora_det.common.spec import ModelSpec, Preprocessing
+from sora_det.compat.telemetry import import_silently
+from sora_det.deploy import exporter, graph, operators
+from sora_det.deploy.tensorrt import check_limits
+from sora_det.inference.onnx_runtime import open_session
+from sora_det.workflows.export import export
+from zoo_cases import NARROW_BASELINES, spec_of
+
+EXACT = {"precision": "float32", "conf": 0.001}
+
+
+def run_alone(path, images, **settings):
+    """As a program without SORA-DET would."""
+    if path.suffix == ".onnx":
+        return open_session(path.read_bytes(), 1).run(None, {"images": images})
+    return import_silently("openvino").Core().compile_model(path, "CPU", settings)(images).to_tuple()
+
+
+@pytest.mark.parametrize("to", ["onnx", "openvino"])
+def test_the_graph_alone_takes_raw_images_to_the_boxes_of_the_weights(exports, narrow_weights, to):
+    # Doubled pixels shrink back exactly, so both sides see the same input.
+    images = np.stack([scene((70, 128), seed).repeat(2, 0).repeat(2, 1) for seed in range(3)])
+    outputs = run_alone(exports[to], images, INFERENCE_PRECISION_HINT="f32")
+    assert [each.shape for each in outputs] == [(3, 500, 4), (3, 500), (3, 500)]
+    for expected, *columns in zip(Detector(narrow_weights, **EXACT)(list(images)), *outputs, strict=True):
+        assert_found(expected, *columns)
+
+
+def test_openvinos_default_precision_does_not_move_pixels_or_boxes(tmp_path):
+    path = export(crowd_weights(tmp_path / "w.safetensors"), "openvino", tmp_path / "m.xml").path
+    boxes, scores, _ = run_alone(path, cv2.resize(scene(), (3968, 2976))[None])
+    cells = boxes[0] / (4 * 31)
+    assert (scores > 0.5).sum() == 500
+    np.testing.assert_allclose(cells, cells.round(), atol=0.5 / (4 * 31))
+
+
+def test_the_graph_resizes_as_opencv_does(exports):
+    model = onnx.load(exports["onnx"])
+    model.graph.output.append(onnx.ValueInfoProto(name="canvas"))
+    session = open_session(model.SerializeToString(), 1)
+    rng = np.random.default_rng(0)
+    for shape in [
+        (1, 1),
+        (2, 900),
+        (128, 128),
+        (133, 256),
+        (135, 256),
+        *map(tuple, rng.integers(3, 700, (12, 2)).tolist()),
+    ]:
+        image = rng.integers(256, size=(*shape, 3), dtype=np.uint8)
+        [canvas] = session.run(["canvas"], {"images": image[None]})
+        np.testing.assert_allclose(canvas, to_canvas([image], fitted_shape(shape, SIZE)), atol=1, err_msg=str(shape))
+
+
+@pytest.mark.parametrize(("to", "name"), [("onnx", "m.onnx"), ("openvino", "m.xml"), ("tensorrt", "t.onnx")])
+def test_hundreds_of_one_class_survive_a_static_export(tmp_path, to, name, capsys):
+    weights, path = crowd_weights(tmp_path / "w.safetensors"), tmp_path / name
+    assert main(["export", str(weights), "--to", to, "--out", str(path), "--static", "256x192", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["path"] == str(path)
+    image = scene((192, 256))
+    _, scores, labels = run_alone(path, image[None])
+    assert ((scores > 0.5) & (labels == 0)).sum() == 500
+    with pytest.raises(Exception, match=r"(?i)dimension|shape"):
+        run_alone(path, scene()[None])
+    assert Detector(path)(scene()).names == ["car"] * 500
+
+
+def test_without_nms_the_graph_ends_at_the_candidates(narrow_weights, tmp_path):
+    path = export(narrow_weights, "onnx", tmp_path / "m.onnx", nms=False, size=64, frame=(48, 64), batch=2).path
+    assert "NonMaxSuppression" not in {node.op_type for node in onnx.load(path).graph.node}
+    _, scores, _ = run_alone(path, np.stack([scene((48, 64))] * 2))
+    assert scores.shape == (2, 10_000)
+    assert 500 < (scores[0] > 0).sum() <= 3 * (16**2 + 8**2 + 4**2 + 2**2)
+    assert_alike(Detector(narrow_weights, size=64, **EXACT)(scene()), Detector(path, **EXACT)(scene()))
+
+
+@pytest.mark.parametrize(("to", "name"), [("tensorrt", "m.onnx"), ("openvino", "m.xml")])
+def test_yolov9_th_keeps_its_windows_at_every_size(tmp_path, to, name):
+    spec = ModelSpec(spec_of("yolov9_th_s_visdrone").architecture, ("car",), Preprocessing(96))
+    weights = write_weights(tmp_path / "w.safetensors", spec)
+    path = export(weights, to, tmp_path / name).path
+    options = {**EXACT, "size": 128}
+    assert_alike(Detector(weights, **options)(scene((128, 128))), Detector(path, **options)(scene((128, 128))))
+
+
+@pytest.mark.parametrize("config", ["faster_rcnn_visdrone", "cascade_rcnn_visdrone"])
+def test_an_rcnn_exports_to_onnx(config, tmp_path):
+    spec = ModelSpec(spec_of(config, NARROW_BASELINES[config]).architecture, NARROW_SPEC.classes, Preprocessing(SIZE))
+    weights = write_weights(tmp_path / "w.safetensors", spec)
+    path = export(weights, "onnx", tmp_path / "m.onnx").path
+    assert_alike(Detector(weights, **EXACT)(scene((128, 70))), Detector(path, **EXACT)(scene((128, 70))))
+    with pytest.raises(UserError, match="ONNX only"):
+        export(weights, "openvino", tmp_path / "m.xml")
+
+
+def _shifted_fusion(network, fuse=exporter.fuse):
+    fused = fuse(network)
+    fused.head.cls[0][2].bias += 0.2
+    return fused
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "stage"),
+    [
+        (exporter, "fuse", _shifted_fusion, "its candidates differ"),
+        (graph, "PAD_VALUE", 0, "resizes images wrongly"),
+        (graph, "suppress", lambda found, n, _, *rest: operators.suppress(found, n, 0.2, *rest), "final boxes differ"),
+    ],
+)
+def test_an_export_that_differs_is_not_written(narrow_weights, tmp_path, monkeypatch, module, name, fault, stage):
+    (tmp_path / "m.onnx").write_bytes(b"earlier")
+    monkeypatch.setattr(module, name, fault)
+    with pytest.raises(UserError, match=stage):
+        export(narrow_weights, "onnx", tmp_path / "m.onnx")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"m.onnx": b"earlier"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--to", "tensorrt", "--out", "m.engine"], "ends in .onnx"),
+        (["--to", "openvino", "--out", "m.onnx"], "an .xml file or a folder"),
+        (["--to", "openvino", "--out", "other.xml"], "no part of an earlier export"),
+        (["--to", "onnx", "--out", "m.onnx", "--static", "90000x64"], "--static: 90000 is out of range"),
+        (["--to", "onnx", "--out", "m.onnx", "--int8", "absent"], "absent"),
+        (["--to", "onnx", "--out", "m.onnx", "--max-drop", "1"], "is for --int8"),
+    ],
+)
+def test_mistakes_get_one_message(narrow_weights, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.bin").write_bytes(b"mine")
+    assert main(["export", str(narrow_weights), *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["other.bin"]
+
+
+def test_tensorrts_limits_catch_a_graph_for_another_runtime(exports):
+    with pytest.raises(UserError, match="constant K up to 3839"):
+        check_limits(onnx.load(exports["onnx"]))
+    for body, fault in (("y = Relu(x)", "Relu does not take UINT8"), ("y = Unique(x)", "Unique is not among")):
+        with pytest.raises(UserError, match=fault):
+            check_limits(
+                onnx.parser.parse_model(f'<opset_import: ["": 17]> g (uint8[4] x) => (uint8[N] y) {{ {body} }}')
+            )
+
+
+def test_whole_number_fitting_agrees_with_the_hosts():
+    for shape in np.random.default_rng(0).integers(1, 5000, (300, 2)).tolist():
+        assert tuple(graph.fitted(torch.tensor(shape), 640).tolist()) == fitted_shape(shape, 640)
