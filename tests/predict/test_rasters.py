@@ -6,7 +6,7 @@ from PIL import Image
 from predict_cases import save_raster, scene
 from sora_det import Detector, UserError
 from sora_det.common.images import read_image
-from sora_det.inference import rasters
+from sora_det.inference import rasters, row_cache
 from sora_det.inference.rasters import Raster
 from sora_det.inference.sources import open_source
 
@@ -30,7 +30,7 @@ def whole(raster):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_window_is_that_part_of_the_picture(tmp_path, by_window, monkeypatch, layout):
-    monkeypatch.setattr(rasters, "_SLAB_BYTES", 0)
+    monkeypatch.setattr(row_cache, "KEPT_ROWS", 64)
     random = np.random.default_rng(1)
     pixels = random.integers(0, 256, (203, 301, 3), np.uint8)
     raster = Raster(save_raster(tmp_path / "a.tif", pixels, **LAYOUTS[layout]))
@@ -54,7 +54,7 @@ def test_one_compressed_strip_is_decoded_in_one_go(tmp_path, by_window):
     pixels = np.random.default_rng(0).integers(0, 256, (2100, 40), np.uint8)
     raster = Raster(save_raster(tmp_path / "a.tif", pixels, blockysize=2100, compress="lzw"))
     np.testing.assert_array_equal(raster.read(2000, 0, 100, 40)[..., 0], pixels[2000:])
-    assert [len(slab) for slab, _ in raster._slabs.values()] == [2100]
+    assert list(raster._rows._slabs) == [0]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -56,7 +56,7 @@ def check_georeference(raster: Raster) -> None:
             f"{raster.path}: has no CRS and transform of its own, which GeoJSON needs. If they are in side files or "
             "are control points, put them inside with `gdalwarp IN.tif OUT.tif`; else choose another format."
         )
-    _to_wgs84(raster, np.array([raster.shape[::-1]]) / 2)
+    _to_wgs84(raster, np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * raster.shape[::-1])
 
 
 def _to_wgs84(raster: Raster, points: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from PIL.ExifTags import GPS, IFD
 from sora_det.common.image_headers import read_header
 
 # `Image.open` would refuse the largest photos, although no pixel is decoded here.
-_OPENERS = {
+_OPENERS: dict[str, Any] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
     "PNG": PngImagePlugin.PngImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,

@@ -69,7 +69,7 @@ class Job:
         for source, journal in tasks:
             journal.load()
             if source.is_stream:  # what it sends now is new
-                if journal.count and journal.end is None:
+                if journal.count:
                     self.folder.set_aside(journal.path)
                 journal.start_again()
         stills = [task for task in tasks if not task.source.is_video]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,17 +19,14 @@ from rasterio.windows import Window
 from sora_det.common.errors import UserError
 from sora_det.common.images import MAX_PIXELS, to_rgb8, value_range
 from sora_det.common.resize import PAD_VALUE, resize
+from sora_det.inference.row_cache import Pixels, RowCache
 
 MAX_SIDE = 2_000_000
 _SMALL_PIXELS = 4096 * 4096
 _SLAB_ROWS = 256
-_SLAB_BYTES = 1 << 30
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
 _WINDOW = 2048
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-
-Pixels = tuple[np.ndarray, np.ndarray | None]
-"""`(H, W, bands)` values, and bool `(H, W)` for where there is data; None if that is everywhere."""
 
 
 class Raster:
@@ -66,13 +62,15 @@ class Raster:
         self._has_mask = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         self._check_limits()
         self.small = math.prod(self.shape) <= _SMALL_PIXELS
-        self._slab_rows = self.shape[0] if self.small else math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0]
-        self._slabs: OrderedDict[int, Pixels] = OrderedDict()
+        self._rows = RowCache(self.shape, math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0])
 
     def read(self, top: int, left: int, height: int, width: int) -> np.ndarray | None:
         """uint8 `(height, width, 3)`, RGB; None if the window holds no data."""
-        if self.small or self._block[1] >= self.shape[1]:
-            image, valid = self._from_slabs(top, left, height, width)
+        if self.small:
+            (image, valid), part = self._whole, np.s_[top : top + height, left : left + width]
+            image, valid = image[part].copy(), None if valid is None else valid[part]
+        elif self._block[1] >= self.shape[1]:
+            image, valid = self._rows.read(top, left, height, width, self._read_rgb)
         else:
             image, valid = self._read_rgb(top, left, height, width)
         return image if valid is None or valid.any() else None
@@ -91,25 +89,9 @@ class Raster:
                     part[:] = resize(window, (part.shape[0], part.shape[1]))
         return image
 
-    def _from_slabs(self, top: int, left: int, height: int, width: int) -> Pixels:
-        """Strips span the width, so each window of a row would decode them all again: keep the latest rows."""
-        rows = self._slab_rows
-        needed = range(top // rows, (top + height - 1) // rows + 1)
-        image, valid = np.empty((height, width, 3), np.uint8), np.ones((height, width), bool)
-        for index in needed:
-            if index not in self._slabs:
-                first = index * rows
-                self._slabs[index] = self._read_rgb(first, 0, min(rows, self.shape[0] - first), self.shape[1])
-            self._slabs.move_to_end(index)
-            slab, slab_valid = self._slabs[index]
-            start, stop = max(top, index * rows), min(top + height, (index + 1) * rows)
-            part = np.s_[start - index * rows : stop - index * rows, left : left + width]
-            image[start - top : stop - top] = slab[part]
-            if slab_valid is not None:
-                valid[start - top : stop - top] = slab_valid[part]
-        while len(self._slabs) > max(len(needed), _SLAB_BYTES // (rows * self.shape[1] * 4)):
-            self._slabs.popitem(last=False)
-        return image, valid
+    @cached_property
+    def _whole(self) -> Pixels:
+        return self._read_rgb(0, 0, *self.shape)
 
     def _read_rgb(self, top: int, left: int, height: int, width: int) -> Pixels:
         values, valid = self._read_values(top, left, height, width)
