@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from sora_det.cli.options import add_device, positive
+from sora_det.inference.runtime_names import RUNTIMES
 
 _NAMES = ("size", "tile", "tta", "classifier", "device", "precision", "batch")
 
@@ -28,6 +29,10 @@ def add_detector_options(parser: argparse.ArgumentParser, *, tile: str = "auto")
         "--precision", choices=("float32", "bfloat16", "float16"), help="default: the fastest that the device has"
     )
     parser.add_argument("--batch", type=positive, metavar="N", help="images or tiles per pass (default: chosen)")
+
+
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--runtime", choices=RUNTIMES, help="what runs the network; weights are converted for it")
 
 
 def detector_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import argparse
 import signal
 import sys
 
-from sora_det.cli.detector_options import add_detector_options, detector_options
+from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
 from sora_det.cli.options import add_json, positive
 from sora_det.inference.formats import FORMATS
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--track", action="store_true", help="give objects in video stable ids, and count the distinct ones")
     add("--every", type=positive, default=1, metavar="N", help="search only every Nth frame of a video")
     add_detector_options(parser)
+    add_runtime(parser)
     add_json(parser)
 
 
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
             bands=args.bands,
             track=args.track,
             every=args.every,
+            runtime=args.runtime,
             **detector_options(args),
         )
     finally:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sora_det.cli.detector_options import add_detector_options, detector_options
+from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
 from sora_det.cli.options import add_json, add_runner_options, cfg_options
 from sora_det.evaluation.names import PROTOCOLS
 
@@ -24,13 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data", metavar="DATA", required=True, help="a data set as it is shipped")
     parser.add_argument("--out", metavar="D", help="for the results and the report (default: runs/test)")
+    add_runtime(parser)
     _add_shared(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.test import test
 
-    _show(test(args.weights, args.data, **_shared(args)), args)
+    _show(test(args.weights, args.data, runtime=args.runtime, **_shared(args)), args)
 
 
 def add_runner_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,13 +7,17 @@ import inspect
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
+from sora_det.common.spec import BUNDLED
+from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
 from sora_det.evaluation.results import PREDICTIONS
 from sora_det.inference import writers
+from sora_det.inference.exported import export_file
 from sora_det.inference.formats import FORMATS
 from sora_det.inference.job import Job, Task, mapped_raster
 from sora_det.inference.journal import Journal, digest
@@ -22,6 +26,7 @@ from sora_det.inference.results_folder import ResultsFolder
 from sora_det.inference.sources import Source, find_sources, tiff_orientation
 from sora_det.inference.summary import Summary, summarise
 from sora_det.inference.tracking import check_tracker
+from sora_det.inference.workload import estimate_passes
 
 Location = str | Path
 _log = logging.getLogger("sora_det")
@@ -50,7 +55,7 @@ def predict(
         bands: for TIFFs, one band or red, green and blue, counted from 1.
         track: give the objects of a video ids, and count the distinct ones.
         every: search only every so many frames of a video.
-        detector_options: the other arguments of `Detector`.
+        detector_options: the other arguments of `Detector`. Weights are converted for the `runtime` if need be.
     """
     formats = [formats] if isinstance(formats, str) else formats
     found, problems = find_sources([sources] if isinstance(sources, Location) else sources)
@@ -66,16 +71,22 @@ def predict(
             _log.error("%s", problem)
 
     from sora_det.inference.detector import Detector
-    from sora_det.models.weights import BUNDLED
 
     files = [weights] if isinstance(weights, Location) else list(weights or [BUNDLED])
     defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
     options = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
     if "classifier" in options:
         options["classifier"] = _content_hash(options["classifier"])
-    settings = digest(__version__, [_content_hash(file) for file in files], conf, sorted(options.items()))
+    settings = digest(
+        __version__, [_content_hash(export_file(file) or file) for file in files], conf, sorted(options.items())
+    )
     device = _own_device(detector_options.pop("device", None), count)
-    detector = Detector(files, conf=conf, device=device, **detector_options)
+    if runtime := detector_options.get("runtime"):
+        models = [for_runtime(file, runtime) for file in files]
+    else:
+        passes = estimate_passes(found, every, WORTH_CONVERTING * count) / count
+        models = [fastest(file, device, detector_options.get("precision"), passes) for file in files]
+    detector = Detector(models, conf=conf, device=device, **detector_options)
 
     still_settings, video_settings = digest(settings, bands and list(bands)), digest(settings, track, every)
     tasks = [
@@ -137,10 +148,11 @@ def _content_hash(file: Location) -> str | None:
 
 def _own_device(device: Any, processes: int) -> Any:
     """Under torchrun, the processes of a machine take its GPUs in turn."""
-    import torch
+    if processes > 1 and device in (None, "cuda") and find_spec("torch"):
+        import torch
 
-    if processes > 1 and device in (None, "cuda") and torch.cuda.device_count():
-        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+        if torch.cuda.device_count():
+            return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     return device
 
 

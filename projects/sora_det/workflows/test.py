@@ -14,13 +14,16 @@ from sora_det.common.errors import UserError
 from sora_det.common.files import free_name
 from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
+from sora_det.common.spec import BUNDLED
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
+from sora_det.deploy.conversions import for_runtime
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.record import FILE_NAME, boxes_to_keep, read_record, write_record
 from sora_det.evaluation.results import write_results
 from sora_det.evaluation.scores import Scores
 from sora_det.inference.detector import Detector
+from sora_det.inference.exported import Export
 from sora_det.inference.runtime import Model, load_model, measure_model
 from sora_det.visualization.report import write_report
 
@@ -46,7 +49,8 @@ def test(
 
     `options` are `Detector`'s. The result files, the record and the report go to `out`.
     """
-    members = [load_model(path) for path in weights] or [load_model()]
+    files = (for_runtime(path, options.get("runtime")) for path in weights or [BUNDLED])
+    members = [each if isinstance(each, Export) else load_model(each) for each in files]
     chosen = open_dataset(data).split(split, members[0].spec.held_out)
     check_classes(members, chosen)
     check_images(chosen)

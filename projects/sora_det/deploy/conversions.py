@@ -1,0 +1,99 @@
+"""Weights converted for another runtime behind the scenes, and kept in the cache. A hit imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import platform
+import shutil
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from sora_det import __version__
+from sora_det.common.cache import cache_folder
+from sora_det.common.errors import UserError
+from sora_det.deploy.saving import save
+from sora_det.inference.choosing import installed_version
+from sora_det.inference.exported import Export, export_file, load_export
+from sora_det.inference.runtime import load_model
+
+logger = logging.getLogger("sora_det")
+
+WORTH_CONVERTING = 1500
+"""Passes of a 640 px frame after which OpenVINO has repaid the seconds that converting takes."""
+KEPT_CONVERSIONS = 8
+
+_TARGETS = {"openvino": "openvino", "onnxruntime": "onnx", "tensorrt": "tensorrt"}
+
+
+def for_runtime(file: str | Path, runtime: str | None) -> str | Path | Export:
+    """`file` in the form that this runtime takes."""
+    if runtime not in _TARGETS or export_file(file):
+        return file
+    path, target = Path(file).expanduser(), _TARGETS[runtime]
+    return _cached(path, target) or _convert(path, target)
+
+
+def fastest(file: str | Path, device: str | None, precision: str | None, passes: float) -> str | Path | Export:
+    """`file` converted for OpenVINO where that finishes a job of so many passes sooner; else `file` itself."""
+    if export_file(file) or precision not in (None, "float32") or not _openvino_is_faster(device):
+        return file
+    path = Path(file).expanduser()
+    try:
+        return _cached(path, "openvino") or (_convert(path, "openvino") if passes >= WORTH_CONVERTING else file)
+    except (UserError, RuntimeError) as error:  # PyTorch runs what cannot be traced, and reports a bad file
+        logger.debug("OpenVINO is not used: %s", error)
+        return file
+
+
+def _openvino_is_faster(device: str | None) -> bool:
+    """On x86 processors, where it was measured, and never instead of a GPU."""
+    if not (platform.machine().lower() in ("x86_64", "amd64") and find_spec("openvino") and find_spec("onnx")):
+        return False
+    if device is not None:
+        return device == "cpu"
+    if not (shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))):
+        return True
+    return not (find_spec("torch") and import_module("torch").cuda.is_available())
+
+
+def _place(path: Path, target: str) -> Path:
+    """Named after all that the result depends on: the weights' bytes, our code and the converters' versions."""
+    key = hashlib.sha256(repr((target, __version__, *map(installed_version, ("openvino", "torch")))).encode())
+    package = Path(__file__).parents[1]
+    code = (file for part in ("common", "models", "deploy") for file in sorted((package / part).glob("*.py")))
+    for file in (path, *code):
+        key.update(hashlib.sha256(file.read_bytes()).digest())
+    return cache_folder() / "conversions" / key.hexdigest()[:32] / f"model.{'xml' if target == 'openvino' else 'onnx'}"
+
+
+def _cached(path: Path, target: str) -> Export | None:
+    try:
+        export = load_export(_place(path, target))
+    except (UserError, OSError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(export.path.parent)
+    return replace(export, path=path)
+
+
+def _convert(path: Path, target: str) -> Export:
+    weights = load_model(path)
+    assert not isinstance(weights, Export)
+    place = _place(path, target)
+
+    from sora_det.deploy.exporter import Exporter
+
+    exporter = Exporter(weights.build(), weights.spec, target, path, nms=False)
+    logger.info("Converting %s for %s. Later runs start from the result.", path.name, target)
+    export = exporter.in_float()
+    exporter.check(export)
+    with contextlib.suppress(UserError, OSError):  # without a cache the job still runs
+        save(replace(export, path=place))
+        for folder in sorted(place.parents[1].iterdir(), key=os.path.getmtime)[:-KEPT_CONVERSIONS]:
+            shutil.rmtree(folder)
+    return export
