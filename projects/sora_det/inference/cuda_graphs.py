@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -29,14 +28,15 @@ class GraphCache:
 
     def __init__(self, device: torch.device, *, capture: bool) -> None:
         self._device, self._capturing = device, capture
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: dict[Hashable, _Entry] = {}
 
     def run(self, key: Hashable, prepare: Callable[[], Pass], batch: Tensor) -> Tensor:
         """The result, on the host, of the pass that `prepare` makes. One key and shape always mean the same pass."""
         key = (key, batch.shape)
-        entry = self._entries[key] = self._entries.pop(key, None) or _Entry(prepare())
+        entry = self._entries.pop(key) if key in self._entries else _Entry(prepare())
+        self._entries[key] = entry
         if len(self._entries) > MAX_SHAPES:
-            self._entries.popitem(last=False)
+            del self._entries[next(iter(self._entries))]
         if self._capturing and entry.runs == EAGER_RUNS:
             entry.replay = self._capture(entry.work, batch.to(self._device, copy=True))
         entry.runs += 1

@@ -122,7 +122,7 @@ def _match(seen: _Sightings, kinds: np.ndarray, views: np.ndarray) -> np.ndarray
     box_a, box_b = (seen.boxes[rows].clip(np.tile(low, 2), np.tile(high, 2)) for rows in (a, b))
     shared = intersection(box_a, box_b)
     agreement = shared / np.maximum(area(box_a) + area(box_b) - shared, 1e-12)
-    is_cut = seen.cuts.any(1)
+    is_cut = np.any(seen.cuts, axis=1)
     inside = shared > 0.8 * np.where(is_cut[a], area(box_a), area(box_b))
     pieces = (is_cut[a] & is_cut[b]) | ((is_cut[a] | is_cut[b]) & inside)
     alike = agreement > np.where(pieces, PIECE_IOU, SAME_IOU)
