@@ -153,3 +153,17 @@ def test_real_imagery(real_data):
     for path in (real_data / "imagery").iterdir():
         image = read_image(path)
         assert image.shape == (*image_shape(path), 3) and image.std() > 20
+
+
+def test_a_tiffs_side_file_is_not_opened(tmp_path):
+    import rasterio
+
+    pixels = np.arange(64 * 64, dtype=np.uint16).reshape(1, 64, 64)
+    profile = {"driver": "GTiff", "width": 64, "height": 64, "count": 1, "dtype": "uint16"}
+    for name in ("plain.tif", "masked.tif"):
+        with rasterio.Env(GDAL_TIFF_INTERNAL_MASK="NO"), rasterio.open(tmp_path / name, "w", **profile) as file:
+            file.write(pixels)
+            if name == "masked.tif":
+                file.write_mask(pixels[0] < 1000)
+    assert (tmp_path / "masked.tif.msk").exists()
+    assert np.array_equal(read_image(tmp_path / "masked.tif"), read_image(tmp_path / "plain.tif"))

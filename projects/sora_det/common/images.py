@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,7 +115,7 @@ def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.nd
         file.seek(0)
         data = file.read()
     pixels = _decode_jpeg(data, header_end, thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
-    return header, _upright(pixels, header.orientation)
+    return header, turn_upright(pixels, header.orientation)
 
 
 def _decode_jpeg(data: bytes, scan_start: int, thumbnail: bool) -> np.ndarray:
@@ -162,22 +161,18 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
 
 
 def _decode_tiff(path: str | Path, header: Header) -> np.ndarray:
-    import rasterio
     from rasterio.enums import ColorInterp
-    from rasterio.errors import NotGeoreferencedWarning, RasterioError
+    from rasterio.errors import RasterioError
 
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+    from sora_det.common.tiff import open_tiff, picture_bands
+
     try:
         # Unless asked for raw bands, GDAL converts CMYK itself and, in doing so, applies half of the orientation.
-        with rasterio.open(f"GTIFF_RAW:{Path(path).absolute()}", driver="GTiff") as raster:
+        with open_tiff(path, raw=True) as raster:
             if raster.shape != (header.height, header.width):
                 raise ValueError("is damaged")
             meanings = raster.colorinterp
-            rgb = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-            if set(rgb) <= set(meanings):
-                bands = [meanings.index(colour) + 1 for colour in rgb]
-            else:
-                bands = [1, 2, 3] if raster.count >= 3 else [1]
+            bands = picture_bands(meanings)
             pixels = np.moveaxis(raster.read(bands), 0, -1)
             if meanings[0] == ColorInterp.palette:
                 colours = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
@@ -185,13 +180,16 @@ def _decode_tiff(path: str | Path, header: Header) -> np.ndarray:
             elif meanings[0] == ColorInterp.cyan and raster.count >= 4:
                 most = np.iinfo(pixels.dtype).max
                 pixels = np.rint((1 - pixels / most) * (1 - raster.read(4)[..., None] / most) * 255).astype(np.uint8)
-            valid = None if pixels.dtype == np.uint8 else raster.read_masks(bands).any(axis=0)
+        valid = None
+        if pixels.dtype != np.uint8:
+            with open_tiff(path) as raster:
+                valid = raster.read_masks(bands).any(axis=0)
     except RasterioError as error:
         raise ValueError("is cut short or damaged") from error
-    return _upright(to_rgb8(pixels, value_range(pixels, valid)), header.orientation)
+    return turn_upright(to_rgb8(pixels, value_range(pixels, valid)), header.orientation)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation == 1:
         return pixels
     import cv2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,12 +12,13 @@ import numpy as np
 import rasterio
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, RasterioError
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
 from sora_det.common.images import MAX_PIXELS, to_rgb8, value_range
 from sora_det.common.resize import PAD_VALUE, resize
+from sora_det.common.tiff import open_tiff, picture_bands
 from sora_det.inference.row_cache import Pixels, RowCache
 
 MAX_SIDE = 2_000_000
@@ -26,7 +26,6 @@ _SMALL_PIXELS = 4096 * 4096
 _SLAB_ROWS = 256
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
 _WINDOW = 2048
-_RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 
 class Raster:
@@ -139,9 +138,7 @@ class Raster:
 
     def _choose_bands(self, meanings: Sequence[ColorInterp], chosen: Sequence[int] | None) -> list[int]:
         if chosen is None:
-            if set(_RGB) <= set(meanings):
-                return [meanings.index(colour) + 1 for colour in _RGB]
-            return [1, 2, 3] if len(meanings) >= 3 else [1]
+            return picture_bands(meanings)
         if len(chosen) not in (1, 3) or not all(1 <= band <= len(meanings) for band in chosen):
             raise UserError(
                 f"{self.path}: has bands 1 to {len(meanings)}, and --bands is {','.join(map(str, chosen))}. "
@@ -162,12 +159,8 @@ class Raster:
 
     @contextmanager
     def _open(self) -> Iterator[rasterio.DatasetReader]:
-        warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
         try:
-            with (
-                rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR", GDAL_PAM_ENABLED="NO"),
-                rasterio.open(self.path.resolve(strict=True), driver="GTiff") as file,
-            ):
+            with open_tiff(self.path) as file:
                 yield file
         except UnicodeError as error:
             raise UserError(f"{self.path}: has a name or metadata that is not UTF-8. Rename or resave it.") from error

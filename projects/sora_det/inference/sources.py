@@ -17,7 +17,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.image_headers import read_header
-from sora_det.common.images import IMAGE_SUFFIXES, MAX_PIXELS, _upright, read_image
+from sora_det.common.images import IMAGE_SUFFIXES, MAX_PIXELS, read_image, turn_upright
 
 if TYPE_CHECKING:
     from sora_det.inference.rasters import Raster
@@ -72,7 +72,7 @@ def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndar
         return raster
     if raster.shape[0] * raster.shape[1] > MAX_PIXELS:
         raise UserError(f"{path}: is turned by its orientation tag, and too large to turn here. Save it upright.")
-    return _upright(raster.overview(max(raster.shape)), orientation)
+    return turn_upright(raster.overview(max(raster.shape)), orientation)
 
 
 def tiff_orientation(path: str | Path) -> int | None:
