@@ -17,12 +17,13 @@ from sora_det.models.foreign import build_foreign
 from sora_det.models.layers import Conv
 from sora_det.models.weights import load_weights, save_weights
 from training_cases import ARCHITECTURE, disturb
-from zoo_cases import NARROW_BASELINES, noise, spec_of
+from zoo_cases import NARROW_BASELINES, network_of, noise, spec_of
 
 TOUCH = "open('marker', 'w').close()"
 MAKE_FOLDER = {"type": "os.mkdir", "path": "marker"}
 EVALUATE = {"type": "CameraMotionCompensation", "warp_mode": TOUCH}
 TEACHER = {"type": "KnowledgeDistillationSingleStageDetector", "teacher_config": "planted.py"}
+EVALUATED_NMS = {"type": f"{TOUCH} or nms", "iou_threshold": 1}
 PRETRAINED = {"type": "Pretrained", "checkpoint": "marker"}
 
 
@@ -56,7 +57,7 @@ def cascade():
         lambda: MODELS.build(MAKE_FOLDER),
         lambda: MODELS.get("planted"),
         lambda: TASK_UTILS.build(EVALUATE),
-        lambda: batched_nms(torch.ones(1, 4), torch.ones(1), torch.zeros(1), {"type": f"{TOUCH} or nms", "iou_thr": 1}),
+        lambda: batched_nms(torch.ones(1, 4), torch.ones(1), torch.zeros(1), EVALUATED_NMS),
     ],
 )
 def test_upstream_alone_runs_what_a_description_says(folder, upstream):
@@ -139,3 +140,12 @@ def test_mmyolo_computes_the_same_on_our_convolutions(name):
     assert kinds.count(Conv) > 20 and kinds.count(ConvModule) <= 1  # YOLOv5's stem has a padding of its own
     torch.testing.assert_close(ours(noise() / 255), theirs(noise() / 255), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [({"model.backbone.widen_factor": 0.125}, "does not fit"), ({"model.with_cp": True}, "with_cp")],
+)
+def test_options_that_cannot_work_are_refused(option, cause):
+    with pytest.raises(ValueError, match=cause):
+        network_of("yolov8_x_visdrone", {**NARROW_BASELINES["yolov8_x_visdrone"], **option})

@@ -3,10 +3,12 @@ import os
 import sys
 import types
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torchvision
+from mmengine import MessageHub
 from torch import nn
 
 from sora_det import UserError
@@ -170,7 +172,9 @@ def test_an_rcnn_takes_torchvisions_resnet_or_mmdetections_checkpoint(tmp_path):
     torch.testing.assert_close(network.backbone(images)[-1], nn.Sequential(*[*resnet.children()][:-2])(images))
 
     coco = network_of(config, NARROW_BASELINES[config], classes=80)
-    torch.save({"meta": {"time": range(3)}, "state_dict": coco.state_dict()}, tmp_path / "coco.pth")
+    (hub := MessageHub("transfer")).update_scalar("train/loss", 1.0)
+    checkpoint = {"meta": {"seed": np.int64(0)}, "state_dict": coco.state_dict(), "message_hub": hub.state_dict()}
+    torch.save(checkpoint, tmp_path / "coco.pth")
     done = transfer_weights(network_of(config, NARROW_BASELINES[config]), tmp_path / "coco.pth")
     assert set(done.fresh) == {"roi_head.bbox_head.fc_cls", "roi_head.bbox_head.fc_reg"}
 

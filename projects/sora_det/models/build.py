@@ -90,7 +90,10 @@ def _describe_maps(*chain: Any) -> dict[str, Any]:
     if type(chain[-1]) in PARTS.values():
         return {"in_channels": chain[-1].out_channels, "strides": getattr(chain[-1], "strides", None)}
     parts = nn.Sequential(*chain)
-    with torch.no_grad():
-        maps = parts.eval()(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+    try:
+        with torch.no_grad():
+            maps = parts.eval()(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"{type(chain[-1]).__name__} does not fit what comes before it: {error!r}") from error
     parts.train()
     return {"in_channels": [x.shape[1] for x in maps], "strides": [_PROBE_SIDE // x.shape[2] for x in maps]}

@@ -110,7 +110,7 @@ def _only_parameters_on_meta() -> Iterator[None]:
         return
     builder = threading.get_ident()
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         own = threading.get_ident() == builder
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad) if own else None
 
@@ -124,10 +124,10 @@ def _use_our_convolutions(module: nn.Module) -> None:
         if type(child) is not ConvModule:
             _use_our_convolutions(child)
             continue
-        theirs = list(child.children())
+        theirs: list[Any] = list(child.children())
         if child.order == ("conv", "norm", "act") and [*map(type, theirs)] == [nn.Conv2d, nn.BatchNorm2d, nn.SiLU]:
-            conv = child.conv
+            conv, norm, _ = theirs
             ours = Conv(conv.in_channels, conv.out_channels, conv.kernel_size[0], conv.stride[0], conv.groups)
-            same = (conv.extra_repr(), child.bn.extra_repr()) == (ours.conv.extra_repr(), ours.bn.extra_repr())
+            same = (conv.extra_repr(), norm.extra_repr()) == (ours.conv.extra_repr(), ours.bn.extra_repr())
             if same and all(parameter.requires_grad for parameter in child.parameters()):
                 setattr(module, name, ours.train(child.training))

@@ -73,7 +73,7 @@ def to_our_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
             layers.setdefault(int(match[1]), {})[match[2]] = value
     if len(layers) not in _ORDERS:
         return dict(state)
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for node, number in zip(_ORDERS[len(layers)], sorted(layers), strict=True):
         if node == "head":
             renamed |= _head(layers[number])

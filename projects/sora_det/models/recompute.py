@@ -19,9 +19,11 @@ _BLOCKS = (ELAN, HGBlock, PRepConvBlock, TransformerBlock, AdaptiveSimAM, AConv,
 
 def recompute_blocks(network: nn.Module) -> None:
     """Trade time for memory in training. The gradients, the running statistics and the weights' names are the same."""
-    for module in network.modules():
-        if isinstance(module, _BLOCKS):
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+    blocks = [module for module in network.modules() if isinstance(module, _BLOCKS)]
+    if not blocks:
+        raise ValueError("with_cp works on the blocks of SORA-DET and YOLOv9; for a ResNet, set backbone.with_cp")
+    for block in blocks:
+        block.forward = partial(_forward, block)  # type: ignore[method-assign]
 
 
 def _forward(block: nn.Module, x: Tensor) -> Tensor:

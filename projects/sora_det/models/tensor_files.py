@@ -51,7 +51,7 @@ def read_tensors(path: Path) -> NamedTensors:
         if isinstance(content, Mapping):
             content = next((content[key] for key in _WRAPPERS if content.get(key) is not None), content)
         if isinstance(content, _Inert):
-            content, classes = dict(_module_state(content, "", set())), _class_names(content.state.get("names"))
+            classes, content = _class_names(content.state.get("names")), dict(_module_state(content, "", set()))
         state = {
             name.removeprefix("module.").removeprefix(NETWORK_PREFIX): value
             for name, value in content.items()
