@@ -88,13 +88,13 @@ def test_a_baseline_fits_two_images_and_its_weights_file_scores_the_same(config,
         "train_dataloader.dataset.augmentation": {"mosaic": 0, "scale": (1, 1), "translate": 0, "flip": 0},
         "train_dataloader.dataset.augmentation.hsv": (0, 0, 0),
         # Such narrow networks would take SGD many more steps.
-        "optim_wrapper.optimizer": {"_delete_": True, "type": "Adam", "lr": 0.01},
+        "optim_wrapper.optimizer": {"_delete_": True, "type": "Adam", "lr": 0.003 if config in RCNNS else 0.01},
         "default_hooks.param_scheduler": {"warmup_epochs": 0, "warmup_bias_lr": 0},
         "train_cfg.val_interval": 1000,
         "default_hooks.checkpoint.interval": 1000,
     }
     # YOLO's running statistics move slowly, and are biased on maps of 2 x 2.
-    epochs, size = (150, 64) if config in RCNNS else (200, 128)
+    epochs, size = (200, 64) if config in RCNNS else (200, 128)
     folder = train(config, squares, work_dir=tmp_path, epochs=epochs, size=size, batch=2, options=options)
     last = json.loads((folder / "history.json").read_text())[-1]
     assert last["AP50"] > 80
