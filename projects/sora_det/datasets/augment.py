@@ -66,7 +66,7 @@ def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Gene
     """One image in the middle of the canvas, or four around a random point; zoomed, shifted and perhaps flipped."""
     size = settings.size
     meeting = rng.uniform(size / 2, 3 * size / 2, 2)
-    zoom = rng.uniform(*settings.scale) * np.array([-1 if rng.random() < settings.flip else 1, 1])
+    zoom = rng.uniform(settings.scale[0], settings.scale[1]) * np.array([-1 if rng.random() < settings.flip else 1, 1])
     shift = size * (0.5 + rng.uniform(-settings.translate, settings.translate, 2)) - size * zoom
 
     image = np.full((size, size, 3), PAD_VALUE, np.uint8)

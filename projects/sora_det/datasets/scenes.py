@@ -111,7 +111,7 @@ def _paste(
     """Draw the sprite and its shadow and return its box, unless it would leave the image or touch a `taken` box."""
     side = round(1.3 * length)
     matrix = cv2.getRotationMatrix2D((_SPRITE / 2, _SPRITE / 2), angle, 4 * length / _SPRITE)
-    matrix[:, 2] += 2 * side - _SPRITE / 2
+    matrix[:, 2] += 2 * side - _SPRITE // 2
     patch = cv2.resize(cv2.warpAffine(sprite, matrix, (4 * side,) * 2), (side, side), interpolation=cv2.INTER_AREA)
     left, top = (centre - side / 2).round().astype(int)
     x, y, w, h = cv2.boundingRect((patch[..., 3] > 0.5).astype(np.uint8))

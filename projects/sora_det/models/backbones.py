@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor, nn
@@ -11,7 +11,11 @@ from sora_det.models.blocks import ELAN, GCHG, HGBlock, PRepConvBlock
 from sora_det.models.layers import ADown, Conv, upsample
 from sora_det.models.scales import Scale, get_scale
 
-CHAIN_BLOCKS = {"hg": HGBlock, "ghost_hg": partial(HGBlock, ghost=True), "gchg": GCHG}
+CHAIN_BLOCKS: dict[str, Callable[[int, int, int], nn.Module]] = {
+    "hg": HGBlock,
+    "ghost_hg": partial(HGBlock, ghost=True),
+    "gchg": GCHG,
+}
 
 
 class Stages(nn.Module):
