@@ -25,6 +25,7 @@ from unittest import mock
 
 import cv2
 import numpy as np
+import torch
 
 from predict import CONF, FRAME, make_weights
 from sora_det import Detector
@@ -33,6 +34,7 @@ from sora_det.common.resize import fitted_shape, resize
 from sora_det.compat.telemetry import silence_telemetry
 from sora_det.datasets.dataset import open_dataset
 from sora_det.deploy.exporter import Exporter
+from sora_det.deploy.int8 import Plan
 from sora_det.deploy.saving import save
 from sora_det.models.weights import load_weights
 
@@ -48,7 +50,7 @@ def export_ours(folder: Path, weights: Path | None, name: str, frames: list[str]
             save(Exporter(stored.build(), stored.spec, "onnx", stem.with_suffix(".onnx"), fused=fused).in_float())
         if not (int8 := Path(f"{stem}-int8.xml")).exists():
             images = [resize(read_image(path), fitted_shape(FRAME, 640)) for path in frames[:8]]
-            save(Exporter(stored.build(), stored.spec, "openvino", int8, fused=fused).in_int8(images, []))
+            save(Exporter(stored.build(), stored.spec, "openvino", int8, fused=fused).in_int8(images, Plan()))
 
 
 def export_theirs(folder: Path, frames: list[str], classes: tuple[str, ...]) -> None:
@@ -118,6 +120,10 @@ def time_theirs(folder: Path, paths: list[str], seconds: float) -> Times:
     ):
         model = YOLO(folder / file, task="detect")
         times[f"Ultralytics {label}"] = measure(partial(detect, model), paths, seconds, cv2.imread)
+        if label == "predict":  # it leaves one core idle
+            torch.set_num_threads(os.cpu_count())
+            times["Ultralytics predict, all cores"] = measure(partial(detect, model), paths, seconds, cv2.imread)
+            torch.set_num_threads(max(os.cpu_count() - 1, 1))
     return times
 
 

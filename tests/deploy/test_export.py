@@ -134,6 +134,7 @@ def test_an_export_that_differs_is_not_written(narrow_weights, tmp_path, monkeyp
         (["--to", "openvino", "--out", "m.onnx"], "an .xml file or a folder"),
         (["--to", "openvino", "--out", "other.xml"], "no part of an earlier export"),
         (["--to", "onnx", "--out", "m.onnx", "--static", "90000x64"], "--static: 90000 is out of range"),
+        (["--to", "onnx", "--out", "m.onnx", "--static", "4000x3000", "--batch", "8"], "Lower --batch"),
         (["--to", "onnx", "--out", "m.onnx", "--int8", "absent"], "absent"),
         (["--to", "onnx", "--out", "m.onnx", "--max-drop", "1"], "is for --int8"),
     ],

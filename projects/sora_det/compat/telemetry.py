@@ -10,8 +10,6 @@ from typing import Any
 
 from sora_det.common.errors import UserError
 
-_EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "openvino": "openvino", "nncf": "int8", "mmdeploy": "mmdeploy"}
-
 
 def silence_telemetry() -> None:
     """For this process only: no consent file is read or written."""
@@ -22,7 +20,7 @@ def silence_telemetry() -> None:
 
 def require(name: str) -> None:
     if find_spec(name) is None:
-        raise UserError(f"This needs {name}, which is not installed. Run: pip install 'sora-det[{_EXTRAS[name]}]'")
+        raise UserError(f"This needs {name}, which is not installed. Run: pip install {name}")
 
 
 def import_silently(name: str) -> Any:

@@ -111,8 +111,7 @@ def compare_end_to_end(
 
 @torch.inference_mode()
 def _candidates(original: Network, spec: ModelSpec, canvas: torch.Tensor, limit: int) -> Detections:
-    boxes, scores, labels = (column[0].numpy() for column in original.candidates(canvas, limit))
-    return from_rows(boxes, scores, labels, spec.classes)
+    return from_rows([column[0].numpy() for column in original.candidates(canvas, limit)], spec.classes)
 
 
 def _finish(
@@ -138,7 +137,7 @@ def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Di
         if canvas.shape != expected.shape or np.abs(canvas.astype(np.int16) - expected).max() > 1:
             raise UserError(f"{export.path}: was not written, because it resizes images wrongly. Try another --to.")
         for image in range(min(len(images), 2)):
-            found = from_rows(*(tensors[name][image] for name in CANDIDATES), spec.classes)  # type: ignore[call-arg]
+            found = from_rows([tensors[name][image] for name in CANDIDATES], spec.classes)
             if details.int8:
                 box_logits, class_logits, anchors = (tensors[name] for name in details.inner)
                 decoded = from_logits(box_logits[image], class_logits[image], anchors, 0, limit, spec.classes)
@@ -148,7 +147,7 @@ def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Di
                 yield "candidates", compare(wanted, found, limit, strays)
                 [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
                 yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
-            results = from_rows(*(tensors[name][image] for name in OUTPUTS), spec.classes)  # type: ignore[call-arg]
+            results = from_rows([tensors[name][image] for name in OUTPUTS], spec.classes)
             yield "final boxes", _compare_results(export, found, results, shape, images.shape[1:3])
 
 

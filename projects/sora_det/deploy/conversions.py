@@ -23,7 +23,7 @@ from sora_det.inference.runtime import load_model
 
 logger = logging.getLogger("sora_det")
 
-WORTH_CONVERTING = 1500
+WORTH_CONVERTING = 4000
 """Passes of a 640 px frame after which OpenVINO has repaid the seconds that converting takes."""
 KEPT_CONVERSIONS = 8
 

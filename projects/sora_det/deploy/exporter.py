@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from sora_det.common.spec import ModelSpec
 from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, seal, trace
-from sora_det.deploy.int8 import quantise
+from sora_det.deploy.int8 import Plan, quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.inference.exported import Details, Export
@@ -26,7 +26,7 @@ from sora_det.models.network import Network, OneStageNetwork
 from sora_det.models.size import measure
 
 _PROBES = 4
-_WIDER_SHARES = (0.1, 0.25, 0.5)
+_FLOAT_SHARES = (0, 0.1, 0.25, 0.5)
 
 
 class Exporter:
@@ -64,18 +64,18 @@ class Exporter:
     def in_float(self) -> Export:
         return seal(self._model, self._spec, self._details, self._path)
 
-    def in_int8(self, images: Sequence[np.ndarray], float_layers: Collection[str]) -> Export:
+    def in_int8(self, images: Sequence[np.ndarray], plan: Plan) -> Export:
         """Calibrated on uint8 `(H, W, 3)` images of the model's size."""
-        model = quantise(self._traced, self._model, self._details.target, images, float_layers)
+        model = quantise(self._traced, self._model, self._details.target, images, plan)
         return seal(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
 
-    def float_layers(self, images: Sequence[np.ndarray]) -> list[list[str]]:
-        """The layers to keep in float: first the noisy ones, and then ever more, in case that is not enough."""
-        probes = [to_canvas([image], image.shape[:2]) for image in images[:_PROBES]]
-        noise = layer_noise(self._network, probes, symmetric=self._details.target == "tensorrt")
+    def plans(self, images: Sequence[np.ndarray]) -> list[Plan]:
+        """Ways to quantise, fastest first. All keep the noisy layers in float, and later ones ever more."""
+        noise = layer_noise(self._network, [to_canvas([image], image.shape[:2]) for image in images[:_PROBES]])
         noisy = sum(value > MAX_NOISE for value in noise.values())
-        wider = (math.ceil(share * len(noise)) for share in _WIDER_SHARES)
-        return [list(noise)[:count] for count in (noisy, *(count for count in wider if count > noisy))]
+        counts = [max(noisy, math.ceil(share * len(noise))) for share in _FLOAT_SHARES]
+        steps = [(noisy, True), *((count, self._details.target == "tensorrt") for count in counts)]
+        return [Plan(tuple(noise)[:count], symmetric) for count, symmetric in dict.fromkeys(steps)]
 
     def check(self, export: Export) -> Difference:
         if self._details.target == "tensorrt":

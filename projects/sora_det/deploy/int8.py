@@ -5,47 +5,63 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sora_det.compat.protobuf_enums import allow_enum_unions
 from sora_det.compat.telemetry import import_silently
 from sora_det.inference import onnx_runtime, openvino_runtime
 from sora_det.inference.exported import INPUT, LOGITS
 
 
-def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray], in_float: Collection[str]) -> Any:
-    """An INT8 copy of `model`, which is `converting.for_target(traced)`.
+class Plan(NamedTuple):
+    """Attributes:
 
-    Args:
-        images: for calibration; uint8 `(H, W, 3)`, at the model's size.
-        in_float: the network's names of the convolutions to leave alone.
+    float_layers: the network's names of the convolutions to leave alone.
+    symmetric: whether activations are rounded in a range around 0. That is faster, but SiLU's outputs are nearly
+        all positive, so it wastes half of the levels.
     """
+
+    float_layers: tuple[str, ...] = ()
+    symmetric: bool = True
+
+
+def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray], plan: Plan) -> Any:
+    """An INT8 copy of `model`, which is `converting.for_target(traced)`, calibrated on these images."""
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF has it look for a CUDA compiler
+    allow_enum_unions()
     nncf = import_silently("nncf")
     nncf.set_log_level(logging.ERROR)
-    from nncf.quantization.advanced_parameters import QuantizationParameters
 
-    kernels = {f"detect.network.{name}.weight" for name in in_float}
+    kernels = {f"detect.network.{name}.weight" for name in plan.float_layers}
     spared = [node for node in traced.graph.node if node.op_type == "Conv" and node.input[1] in kernels]
     assert len(spared) == len(kernels), "the tracer names each kernel after its module"
     ignored = (_openvino_names if target == "openvino" else _onnx_names)(model, spared)
-    advanced = nncf.AdvancedQuantizationParameters()
-    if target == "tensorrt":  # it has only signed values around 0
-        advanced.activations_quantization_params = QuantizationParameters(mode="symmetric", signedness_to_force=True)
-        advanced.overflow_fix = nncf.OverflowFix.DISABLE
     # NNCF draws its progress on standard output.
     with contextlib.redirect_stdout(io.StringIO()):
-        return nncf.quantize(
+        quantised = nncf.quantize(
             model,
             nncf.Dataset(images, lambda image: {INPUT: image[None]}),
-            # SiLU's outputs are nearly all positive: a symmetric range would waste half of the levels.
-            preset=nncf.QuantizationPreset.MIXED,
+            preset=nncf.QuantizationPreset.PERFORMANCE if plan.symmetric else nncf.QuantizationPreset.MIXED,
             subset_size=len(images),
             ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
-            advanced_parameters=advanced,
         )
+    if target == "tensorrt":
+        _make_signed(quantised)
+    return quantised
+
+
+def _make_signed(model: Any) -> None:
+    """NNCF rounds what is never negative, such as the pixels, to uint8. TensorRT has only int8."""
+    onnx = import_silently("onnx")
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" and tensors[node.input[2]].data_type == onnx.TensorProto.UINT8:
+            step, zero = (onnx.numpy_helper.to_array(tensors[name]) for name in node.input[1:])
+            for name, value in zip(node.input[1:], (step * np.float32(255 / 127), zero.astype(np.int8)), strict=True):
+                tensors[name].CopyFrom(onnx.numpy_helper.from_array(np.asarray(value), name))
 
 
 def _onnx_names(model: Any, spared: Sequence[Any]) -> list[str]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from mmdet.models.task_modules.coders.delta_xywh_bbox_coder import delta2bbox
 from torch import Tensor
 
 from sora_det.deploy.operators import best, suppress, take, take_rows
@@ -54,7 +53,7 @@ def _propose(head: Any, scores: Sequence[Tensor], offsets: Sequence[Tensor], edg
 
 
 def _decode(coder: Any, rois: Tensor, deltas: Tensor, edges: Tensor) -> Tensor:
-    boxes = delta2bbox(rois.reshape(-1, 4), deltas.reshape(-1, 4), coder.means, coder.stds)
+    boxes = coder.decode(rois.reshape(1, -1, 4), deltas.reshape(1, -1, 4))[0]
     return boxes.clamp(min=0).minimum(edges) if coder.clip_border else boxes
 
 

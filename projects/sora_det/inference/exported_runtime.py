@@ -46,7 +46,7 @@ class ExportedRuntime(ABC):
             results = [
                 from_logits(outputs[0][image], outputs[1][image], outputs[2], min_score, limit, self.spec.classes)
                 if self._details.one_stage
-                else from_rows(*(each[image, :limit] for each in outputs), classes=self.spec.classes)  # type: ignore[misc]
+                else from_rows([each[image, :limit] for each in outputs], self.spec.classes)
                 for image in range(len(images))
             ]
         except UserError:
@@ -88,8 +88,9 @@ def from_logits(
     return Detections(boxes[places], np.exp(-np.logaddexp(0, -logits)), labels, classes)
 
 
-def from_rows(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> Detections:
-    """One image's rows of a graph's output, without the spare ones."""
+def from_rows(columns: Sequence[np.ndarray], classes: tuple[str, ...]) -> Detections:
+    """One image's boxes, scores and labels from a graph, without the spare rows."""
+    boxes, scores, labels = columns
     if boxes.shape != (len(scores), 4) or not 0 <= labels.min() <= labels.max() < len(classes):
         raise ValueError(f"its output is not boxes of {len(classes)} classes")
     return Detections(boxes, scores, labels.astype(np.int64), classes)[scores != 0]

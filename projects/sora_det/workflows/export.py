@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,8 @@ logger = logging.getLogger("sora_det")
 
 CALIBRATION_IMAGES = 64
 MAX_DROP = 0.7
+MAX_INPUT_PIXELS = 32 * 1920 * 1080
+"""The check has to run one such input."""
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,17 @@ def export(
     if size is not None:
         preprocessing = msgspec.structs.replace(original.spec.preprocessing, size=size)
         original = replace(original, spec=msgspec.structs.replace(original.spec, preprocessing=preprocessing))
+    if (batch or 1) * max(math.prod(frame or (0,)), original.spec.preprocessing.size**2) > MAX_INPUT_PIXELS:
+        raise UserError(f"The input would hold over {MAX_INPUT_PIXELS:,} pixels. Lower --batch, --static or --size.")
     network = original.build()
     if int8 is not None:
         if not network.static:
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
         require("nncf")
-        train, val = open_dataset(int8).for_training()
+        dataset = open_dataset(int8)
+        train, val = dataset.for_training()
+        if original.spec.held_out:  # the split that `test` would take
+            val = dataset.split(None, original.spec.held_out)
         check_classes([original], val)
         check_images(val)
 
@@ -143,14 +151,15 @@ def _quantise(
         image = read_image(train.paths[index])
         images.append(resize(image, fitted_shape(image.shape[:2], original.spec.preprocessing.size)))
     before, drops = _score(original, val, "Scoring float"), []
-    for layers in exporter.float_layers(images):
+    for plan in exporter.plans(images):
+        layers = plan.float_layers
         logger.info("Calibrating on %d images of %s, with %d layers in float.", len(images), train.name, len(layers))
-        model = exporter.in_int8(images, layers)
+        model = exporter.in_int8(images, plan)
         after = _score(model, val, "Scoring INT8", device="cpu")
         drops.append(before.summary[before.headline] - after.summary[before.headline])
         if drops[-1] <= max_drop:
             exporter.check(model)
-            return model, replace(result, float_scores=before, int8_scores=after, float_layers=tuple(layers))
+            return model, replace(result, float_scores=before, int8_scores=after, float_layers=layers)
         logger.info("That loses %.2f %s.", drops[-1], before.headline)
     raise UserError(
         f"{result.path}: was not written, because INT8 loses at least {min(drops):.2f} {before.headline} of "

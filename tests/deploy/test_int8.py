@@ -1,0 +1,83 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from deploy_cases import NARROW_SPEC, lively_network, scene
+from sora_det import Detector, UserError
+from sora_det.cli.main import main
+from sora_det.compat.telemetry import import_silently
+from sora_det.deploy.exporter import Exporter
+from sora_det.inference.openvino_runtime import read_model
+from sora_det.workflows import export as workflow
+
+SPOILT = "backbone.stages.blocks.2.units.0.0"
+
+
+def network_with_a_spike():
+    """One input of a Rep is dead, and its small kernel huge there: the float network is none the worse for it."""
+    network = lively_network(NARROW_SPEC)
+    norm = network.backbone.stages.blocks[2].enter.bn
+    with torch.no_grad():
+        norm.weight[0] = norm.bias[0] = 0
+        network.get_submodule(SPOILT).small.conv.weight[:, 0] = 300
+    return network
+
+
+@pytest.mark.parametrize("target", ["openvino", "tensorrt"])
+def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, tmp_path):
+    exporter = Exporter(network_with_a_spike(), NARROW_SPEC, target, tmp_path / "m")
+    images = [scene(seed=seed) for seed in range(4)]
+    first, *later = exporter.plans(images)
+    noisy = first.float_layers
+    assert noisy[0] == f"{SPOILT}.conv"
+    assert len(noisy) < len(later[-1].float_layers)
+    assert all(plan.symmetric == (target == "tensorrt") for plan in later)
+
+    export = exporter.in_int8(images, first)
+    exporter.check(export)
+    if target == "openvino":
+        nodes = read_model(import_silently("openvino").Core(), export).get_ops()
+        kernels = [
+            node.input_value(1).get_node().get_type_name() for node in nodes if node.get_type_name() == "Convolution"
+        ]
+        in_float = [kind == "Constant" for kind in kernels]
+    else:
+        graph = onnx.load_model_from_string(export.graph).graph
+        in_float = [node.input[1].endswith(".weight") for node in graph.node if node.op_type == "Conv"]
+    assert len(noisy) == sum(in_float) < len(in_float) / 10
+    before, after = (Detector(each, conf=0.001)(images[0]).scores[:100] for each in (exporter.in_float(), export))
+    np.testing.assert_allclose(after, before, rtol=0.15)
+
+
+def test_the_command_prints_both_scores(narrow_weights, scenes, tmp_path, capsys):
+    arguments = ["--to", "onnx", "--out", tmp_path / "m.onnx", "--int8", scenes, "--json"]
+    assert main(list(map(str, ["export", narrow_weights, *arguments]))) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert main(list(map(str, ["test", tmp_path / "m.onnx", "--data", scenes, "--out", tmp_path, "--json"]))) == 0
+    assert json.loads(capsys.readouterr().out)["AP50"] == printed["int8"]["AP50"]
+    assert abs(printed["float"]["AP"] - printed["int8"]["AP"]) <= 0.7
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+
+
+def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scenes, tmp_path, monkeypatch):
+    counts, score = [], workflow._score
+
+    def in_int8(self, _, plan):
+        counts.append(len(plan.float_layers))
+        return self.in_float()
+
+    monkeypatch.setattr(Exporter, "in_int8", in_int8)
+    monkeypatch.setattr(Exporter, "check", lambda *_: (0, 0))
+    points = iter([30, 20, 21, 29.5, 30, 20, 21, 25, 27, 26])
+    monkeypatch.setattr(workflow, "_score", lambda *a, **k: replace(score(*a, **k), summary={"AP": next(points)}))
+    monkeypatch.setattr("sora_det.inference.choosing.find_spec", lambda name: name == "onnxruntime")
+    result = workflow.export(narrow_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
+    assert counts[0] == counts[1] < counts[2] == len(result.float_layers)
+    assert "AP       30.00   29.50   -0.50" in result.table()
+    with pytest.raises(UserError, match=r"loses at least 3\.00 AP"):
+        workflow.export(narrow_weights, "onnx", tmp_path / "other.onnx", int8=scenes)
+    assert not (tmp_path / "other.onnx").exists()

@@ -1,0 +1,96 @@
+import json
+import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from mmdeploy.apis import inference_model, torch2onnx
+from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
+
+from deploy_cases import SIZE, assert_found, crowd_weights, scene, write_weights
+from predict_cases import save_photo
+from sora_det import Detector, UserError
+from sora_det.common.spec import ModelSpec, Preprocessing
+from sora_det.deploy.tensorrt import check_limits
+from sora_det.engine.config import load_config
+from sora_det.workflows.mmdeploy import convert, load_deploy_config
+from zoo_cases import NARROW_BASELINES, spec_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def photo(tmp_path):
+    return save_photo(tmp_path / "photo.png", scene((192, 256)))
+
+
+def infer(deploy, config, files, image):
+    """Through mmdeploy's own API, from the config files."""
+    paths = ROOT / "configs" / f"{config}.py", ROOT / "configs" / "deploy" / f"{deploy}.py"
+    [sample] = inference_model(*map(str, paths), list(map(str, files)), image, "cpu")
+    return sample.pred_instances.bboxes, sample.pred_instances.scores, sample.pred_instances.labels
+
+
+@pytest.mark.parametrize(
+    ("config", "deploy"),
+    [
+        ("yolov9_s_visdrone", "openvino_dynamic"),
+        ("yolov9_th_s_visdrone", "onnxruntime_dynamic"),
+        ("faster_rcnn_visdrone", "onnxruntime_dynamic"),
+        ("cascade_rcnn_visdrone", "onnxruntime_dynamic"),
+    ],
+)
+def test_each_kind_of_model_runs_under_mmdeploy_at_another_size(config, deploy, photo, tmp_path):
+    spec = ModelSpec(spec_of(config, NARROW_BASELINES.get(config)).architecture, ("a", "b"), Preprocessing(SIZE))
+    weights = write_weights(tmp_path / "w.safetensors", spec)
+    files = convert(deploy, config, weights, photo, work_dir=tmp_path / "out")
+    tall = scene((150, 70))
+    wanted = Detector(weights, precision="float32", conf=0.001)(tall)
+    assert_found(wanted, *infer(deploy, config, files, tall[..., ::-1]))
+
+
+def test_the_tool_keeps_hundreds_of_one_class(photo, tmp_path, monkeypatch):
+    deploy = tmp_path / "deploy.py"
+    base = str(ROOT / "configs" / "deploy" / "onnxruntime_static.py")
+    deploy.write_text(f"_base_ = [{base!r}]\nonnx_config = dict(input_shape=(128, 96))\n")
+    model, out = ROOT / "configs" / "sora_det_visdrone.py", tmp_path / "out"
+    arguments = [deploy, model, crowd_weights(tmp_path / "w.safetensors"), photo, "--work-dir", out, "--dump-info"]
+    monkeypatch.setattr(sys, "argv", ["deploy.py", *map(str, arguments)])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "tools" / "deploy.py"), run_name="__main__")
+    [sample] = inference_model(str(model), str(deploy), [str(out / "end2end.onnx")], str(photo), "cpu")
+    assert sample.pred_instances.labels.tolist() == [0] * 500
+    assert {"output_onnxruntime.jpg", "output_pytorch.jpg", "deploy.json"} < {path.name for path in out.iterdir()}
+    assert json.loads((out / "pipeline.json").read_text())["pipeline"]["tasks"][0]["transforms"][1]["size"] == [128, 96]
+
+
+@pytest.mark.parametrize("deploy", ["tensorrt_static", "tensorrt_dynamic"])
+def test_the_tensorrt_configs_give_a_graph_within_its_limits(deploy, narrow_weights, photo, tmp_path):
+    configs = load_deploy_config(deploy), load_config("sora_det_visdrone")
+    torch2onnx(str(photo), str(tmp_path), "m.onnx", *configs, str(narrow_weights), "cuda:0")
+    model = onnx.load(tmp_path / "m.onnx")
+    check_limits(model)
+    assert [output.name for output in model.graph.output] == ["dets", "labels"]
+
+
+def test_a_conversion_that_differs_leaves_nothing(narrow_weights, photo, tmp_path, monkeypatch):
+    monkeypatch.setattr("sora_det.deploy.graph.NMS_FLOOR", 0.9)
+    with pytest.raises(UserError, match="differs from"):
+        convert("onnxruntime_dynamic", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_the_upstream_faults_are_still_there():
+    tokens = torch.ones(1, 1, 2, 4)
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        scaled_dot_product_attention__default(tokens, tokens, tokens, torch.ones(1, 2, dtype=torch.bool))
+    assert find_spec("openvino.inference_engine") is None
+
+
+def test_tensorboard_starts_beside_mmdeploys_pins():
+    pytest.importorskip("tensorboard")
+    subprocess.run([sys.executable, "-m", "tensorboard.main", "--version"], check=True, capture_output=True)

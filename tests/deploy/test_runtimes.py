@@ -1,0 +1,155 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from deploy_cases import NARROW_SPEC, assert_alike, scene
+from predict_cases import records, save_photo, save_video
+from sora_det import Detector, UserError
+from sora_det.compat.telemetry import import_silently
+from sora_det.inference import choosing, onnx_runtime
+from sora_det.inference.runtime import load_model, open_runtimes
+from sora_det.workflows.info import describe
+
+EXACT = {"precision": "float32", "conf": 0.001}
+RUNTIMES = [("onnx", "onnxruntime"), ("onnx", "openvino"), ("openvino", None)]
+
+
+@pytest.mark.parametrize(("to", "runtime"), RUNTIMES)
+def test_exports_detect_as_their_weights_do(exports, narrow_weights, to, runtime, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr("sora_det.inference.openvino_runtime.MAX_COMPILED_SHAPES", 1)
+    images = [scene(shape, seed) for seed, shape in enumerate([(96, 128), (150, 60), (96, 128), (70, 300)])]
+    for options, sources in (({"batch": 2}, images), ({"tile": 128}, images[3:]), ({"tta": True}, images[:1])):
+        wanted = Detector(narrow_weights, **EXACT, **options)(sources)
+        for pair in zip(wanted, Detector(exports[to], runtime=runtime, **EXACT, **options)(sources), strict=True):
+            assert_alike(*pair)
+
+
+def test_commands_run_exports_without_torch_mmdet_or_telemetry(exports, narrow_weights, scenes, tmp_path):
+    photo, video = save_photo(tmp_path / "a.jpg", scene((200, 300))), save_video(tmp_path / "b.mp4", [scene()] * 3)
+    folder, graph = exports["openvino"].parent, exports["onnx"]
+    commands = [
+        ["predict", photo, video, "--weights", folder, "--tile", 128, "--conf", 0.02, "--out", tmp_path / "out"],
+        ["test", graph, "--data", scenes, "--runtime", "onnxruntime", "--out", tmp_path / "test", "--json"],
+        ["info", folder, "--json"],
+    ]
+    script = f"""
+import os, sys
+from sora_det.cli.main import main
+for command in {[list(map(str, command)) for command in commands]}:
+    assert main(command) == 0
+assert not {{"torch", "torchvision", "mmdet", "mmengine"}} & set(sys.modules)
+assert sys.modules["openvino.tools.ovc.telemetry_utils"].tm.__name__.endswith("telemetry_stub")
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    scores, facts = map(json.loads, done.stdout.splitlines()[-2:])
+    assert "AP" in scores
+    assert facts == describe(narrow_weights)
+    assert {row["file_name"] for row in records(tmp_path / "out")} == {"a.jpg", "b.mp4"}
+
+
+def test_the_small_install_lists_what_the_package_itself_asks_for():
+    root = Path(__file__).parents[2]
+    project = (root / "pyproject.toml").read_text().replace("opencv-contrib", "opencv")
+    lines = (root / "requirements-detect.txt").read_text().splitlines()
+    assert [line for line in lines if not line.startswith("#") and f'"{line}"' not in project] == []
+
+
+def _external(model):
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "weights.data")
+
+
+def _external_in_an_attribute(model):
+    tensor = next(node for node in model.graph.node if node.op_type == "Constant").attribute[0].t
+    onnx.external_data_helper.set_external_data(tensor, "weights.data")
+
+
+def _describe(model, **changes):
+    model.metadata_props[0].value = json.dumps({**json.loads(model.metadata_props[0].value), **changes})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (_external, "tensors in other files"),
+        (_external_in_an_attribute, "tensors in other files"),
+        (lambda model: setattr(model.graph.node[5], "domain", "com.example"), "custom"),
+        (lambda model: model.ClearField("metadata_props"), "no SORA-DET model description"),
+        (lambda model: _describe(model, format_version=99), "Upgrade SORA-DET"),
+        (lambda model: _describe(model, classes=["one"]), "scores 3 classes and names 1"),
+        (lambda model: model.graph.ClearField("initializer"), "cannot be run"),
+    ],
+)
+def test_a_changed_onnx_file_is_refused(exports, tmp_path, change, message):
+    model = onnx.load(exports["onnx"])
+    change(model)
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(UserError, match=message):
+        Detector(tmp_path / "m.onnx", runtime="onnxruntime")(scene())
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("model.bin", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "belongs to another export"),
+        ("model.xml", lambda data: data[: len(data) // 2], "is damaged"),
+        ("model.xml", lambda data: data.replace(b'version="opset1"', b'version="extension"', 1), "custom"),
+        ("model.xml", lambda data: data.replace(b'offset="0"', b'offset="999999999"'), "cannot be run"),
+        ("model.xml", lambda data: b"<annotation/>", "no SORA-DET model description"),
+    ],
+)
+def test_a_changed_openvino_file_is_refused(exports, tmp_path, name, change, message):
+    file = shutil.copytree(exports["openvino"].parent, tmp_path / "m") / name
+    file.write_bytes(change(file.read_bytes()))
+    with pytest.raises(UserError, match=message):
+        Detector(tmp_path / "m")
+
+
+def test_impossible_choices_are_named(exports, narrow_weights, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(exports["onnx"].read_bytes()[:5000])
+    for weights, options, message in (
+        (tmp_path / "cut.onnx", {}, "is damaged"),
+        (tmp_path / "m.engine", {}, "machine code"),
+        (exports["openvino"], {"runtime": "onnxruntime"}, "cannot be run by onnxruntime"),
+        (exports["openvino"], {"device": "cuda"}, "on the CPU"),
+        (exports["onnx"], {"runtime": "onnxruntime", "precision": "bfloat16"}, "in float32"),
+        (exports["onnx"], {"device": "cuda:77"}, "cannot use CUDA on GPU 77"),
+        (narrow_weights, {"runtime": "openvino"}, "exported models only"),
+    ):
+        with pytest.raises(UserError, match=message):
+            Detector(weights, **options)
+
+
+def test_tensorrt_gets_a_cache_for_each_model_and_precision(exports, monkeypatch):
+    """The GPU's path, with a session that says that it has the providers asked for."""
+    asked, real = [], onnx_runtime.open_session
+
+    def open_session(graph, threads, providers):
+        asked.append(providers)
+        session = real(graph, threads)
+        session.get_providers = lambda: [providers[0][0]]
+        return session
+
+    monkeypatch.setattr(onnx_runtime, "open_session", open_session)
+    providers = [onnx_runtime.TENSORRT, onnx_runtime.CUDA]
+    monkeypatch.setattr(import_silently("onnxruntime"), "get_available_providers", lambda: providers)
+    monkeypatch.setattr(choosing, "installed_version", lambda _: "1.0")
+    export = load_model(exports["onnx"])
+    for precision, runtime in ((None, "tensorrt"), ("float32", "tensorrt"), (None, None)):
+        [opened] = open_runtimes(export, "cuda:1", precision, runtime)
+        assert opened.device == "cuda:1"
+    assert [[name for name, _ in each] for each in asked] == [providers, providers, providers[1:]]
+    half, full = asked[0][0][1], asked[1][0][1]
+    assert (half["trt_fp16_enable"], full["trt_fp16_enable"]) == (True, False)
+    assert half["trt_engine_cache_path"] != full["trt_engine_cache_path"]
+    found = Detector(opened, conf=0.01)([scene()] * 3)
+    assert found[0].classes == NARROW_SPEC.classes
+    np.testing.assert_array_equal(found[0].boxes, found[2].boxes)
