@@ -81,6 +81,7 @@ def test_what_is_masked_cannot_be_seen(tmp_path, finder, kind):
         meanings = ["red", "green", "blue", *["undefined"] * extra, "alpha"]
         path = save_raster(tmp_path / "a.tif", np.dstack([pixels, pixels[..., :extra], mask]), meanings=meanings)
     assert Raster(path).read(0, 64, 96, 64) is None
+    np.testing.assert_array_equal(read_image(path), whole(Raster(path)))
     np.testing.assert_allclose(Detector()(path).boxes, [[16, 16, 32, 32]], atol=0.01)
 
 
@@ -108,9 +109,37 @@ def test_plain_tiffs_look_as_in_training(tmp_path, mode):
     np.testing.assert_allclose(whole(open_source(tmp_path / "a.tif")), read_image(tmp_path / "a.tif"), atol=1)
 
 
-def test_a_turned_tiff_photo_is_upright(tmp_path):
-    Image.fromarray(scene()).save(tmp_path / "a.tif", tiffinfo={274: 6})
-    np.testing.assert_array_equal(open_source(tmp_path / "a.tif"), np.rot90(scene(), -1))
+@pytest.mark.parametrize("mode", ["LAB", "YCbCr"])
+def test_other_colour_spaces_are_converted(tmp_path, mode):
+    Image.fromarray(scene()).convert(mode).save(tmp_path / "a.tif")
+    np.testing.assert_array_equal(whole(open_source(tmp_path / "a.tif")), read_image(tmp_path / "a.tif"))
+    assert np.abs(read_image(tmp_path / "a.tif").astype(int) - scene()).mean() < 12
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [([255, 170, 0], {"photometric": "MINISWHITE"}), ([0, 5, 15], {"nbits": 4})],
+)
+def test_grey_is_shown_from_black_to_white(tmp_path, by_window, stored, options):
+    path = save_raster(tmp_path / "a.tif", np.uint8([stored]), **options)
+    assert read_image(path)[0, :, 0].tolist() == whole(Raster(path))[0, :, 0].tolist() == [0, 85, 255]
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 6])
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_a_turned_tiff_photo_is_upright(tmp_path, mode, orientation):
+    Image.fromarray(scene()).convert(mode).save(tmp_path / "a.tif", tiffinfo={274: orientation})
+    upright = {2: scene()[:, ::-1], 3: scene()[::-1, ::-1], 6: np.rot90(scene(), -1)}[orientation]
+    np.testing.assert_array_equal(open_source(tmp_path / "a.tif"), upright)
+
+
+def test_a_map_is_never_turned(tmp_path):
+    with Image.open(save_raster(tmp_path / "map.tif", scene())) as image:
+        place = {tag: image.tag_v2[tag] for tag in (33550, 33922, 34735, 34737)}
+    Image.fromarray(scene()).save(tmp_path / "a.tif", tiffinfo={274: 6, **place})
+    assert open_source(tmp_path / "a.tif").crs == "EPSG:32633"
+    np.testing.assert_array_equal(whole(open_source(tmp_path / "a.tif")), scene())
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), scene())
 
 
 def test_the_overview_is_the_picture_shrunk(tmp_path, by_window, monkeypatch):

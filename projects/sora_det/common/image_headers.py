@@ -10,7 +10,7 @@ import io
 import struct
 from typing import BinaryIO, NamedTuple
 
-_WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
+_WIDTH, _HEIGHT, _ORIENTATION, _GEO_KEYS = 256, 257, 274, 34735
 _TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -42,7 +42,8 @@ def read_header(file: BinaryIO) -> Header:
             return _png(file)
         if start.startswith(_TIFF_STARTS):
             tags = _tiff_tags(file)
-            return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], _orientation(tags))
+            # Maps are placed by their transform, whatever the tag says.
+            return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], 1 if _GEO_KEYS in tags else _orientation(tags))
         if start[8:] == b"WEBP" or start.startswith(b"BM"):
             return _webp_or_bmp(file, webp=start[8:] == b"WEBP")
     except (struct.error, LookupError, OSError, SyntaxError, OverflowError) as error:
@@ -103,7 +104,7 @@ def _tiff_tags(file: BinaryIO) -> dict[int, int]:
     return {
         tag: struct.unpack_from(order + _TIFF_INTEGERS[kind], value)[0]
         for tag, kind, value in struct.iter_unpack(order + entry, table)
-        if tag in (_WIDTH, _HEIGHT, _ORIENTATION) and kind in _TIFF_INTEGERS
+        if tag in (_WIDTH, _HEIGHT, _ORIENTATION, _GEO_KEYS) and kind in _TIFF_INTEGERS
     }
 
 

@@ -16,6 +16,8 @@ from sora_det.common.image_headers import Header, read_header
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
 MAX_PIXELS = 16384 * 16384
 """The largest image that is decoded whole."""
+DRAWING_MARK = ".detections"
+"""Ends the stem of every drawing. Such files are never sources or data, so a drawing cannot replace one or be one."""
 
 _PERCENTILES = (0.5, 99.5)
 _MAX_SAMPLES = 1 << 20
@@ -27,7 +29,7 @@ _JPEG_LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "ins
 def read_image(path: str | Path) -> np.ndarray:
     """uint8 `(H, W, 3)`, RGB, turned upright as its EXIF orientation says.
 
-    Alpha is dropped. Data of more than 8 bits is scaled by its own `value_range`.
+    Alpha is dropped, but what a TIFF masks is grey. Data of more than 8 bits is scaled by its own `value_range`.
     """
     with _naming(path):
         return _decode(path)[1]
@@ -161,32 +163,20 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
 
 
 def _decode_tiff(path: str | Path, header: Header) -> np.ndarray:
-    from rasterio.enums import ColorInterp
-    from rasterio.errors import RasterioError
+    from rasterio._err import CPLE_BaseError
+    from rasterio.errors import CRSError, RasterioError
 
-    from sora_det.common.tiff import open_tiff, picture_bands
+    from sora_det.common.tiff import Picture, open_tiff
 
     try:
-        # Unless asked for raw bands, GDAL converts CMYK itself and, in doing so, applies half of the orientation.
-        with open_tiff(path, raw=True) as raster:
-            if raster.shape != (header.height, header.width):
+        with open_tiff(path) as file:
+            if file.shape != (header.height, header.width):
                 raise ValueError("is damaged")
-            meanings = raster.colorinterp
-            bands = picture_bands(meanings)
-            pixels = np.moveaxis(raster.read(bands), 0, -1)
-            if meanings[0] == ColorInterp.palette:
-                colours = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
-                pixels = colours.take(pixels[..., 0], axis=0, mode="clip")
-            elif meanings[0] == ColorInterp.cyan and raster.count >= 4:
-                most = np.iinfo(pixels.dtype).max
-                pixels = np.rint((1 - pixels / most) * (1 - raster.read(4)[..., None] / most) * 255).astype(np.uint8)
-        valid = None
-        if pixels.dtype != np.uint8:
-            with open_tiff(path) as raster:
-                valid = raster.read_masks(bands).any(axis=0)
-    except RasterioError as error:
+            picture = Picture(path, file)
+            values, valid = picture.read(file)
+    except (RasterioError, CPLE_BaseError, CRSError) as error:
         raise ValueError("is cut short or damaged") from error
-    return turn_upright(to_rgb8(pixels, value_range(pixels, valid)), header.orientation)
+    return turn_upright(picture.hide(to_rgb8(values, value_range(values, valid)), valid), header.orientation)
 
 
 def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.images import write_jpeg
+from sora_det.common.images import DRAWING_MARK, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.common.resize import fitted_shape, rescale_boxes, resize
 from sora_det.evaluation.results import visdrone_text
@@ -24,7 +24,7 @@ from sora_det.inference.background import in_background, until_error
 from sora_det.inference.gps import gps_position
 from sora_det.inference.journal import Begin, End, Journal, Part, stamp
 from sora_det.inference.results_folder import ResultsFolder
-from sora_det.inference.sources import DRAWING_MARK, Source, open_source, printable, public_name, tiff_orientation
+from sora_det.inference.sources import Source, open_source, printable, public_name, tiff_orientation
 from sora_det.visualization.drawing import draw_detections
 
 if TYPE_CHECKING:

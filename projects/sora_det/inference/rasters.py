@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from rasterio._err import CPLE_BaseError
-from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import CRSError, RasterioError
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
 from sora_det.common.images import MAX_PIXELS, to_rgb8, value_range
 from sora_det.common.resize import PAD_VALUE, resize
-from sora_det.common.tiff import open_tiff, picture_bands
+from sora_det.common.tiff import Picture, open_tiff
 from sora_det.inference.row_cache import Pixels, RowCache
 
 MAX_SIDE = 2_000_000
@@ -50,15 +49,8 @@ class Raster:
         with self._open() as file:
             self.shape: tuple[int, int] = file.shape
             self.crs, self.transform = file.crs, file.transform
-            self._bands = self._choose_bands(file.colorinterp, bands)
-            self._dtype = file.dtypes[0]
+            self._picture = Picture(self.path, file, bands)
             self._block = _block_shape(file)
-            self._palette = _palette(file) if file.colorinterp[self._bands[0] - 1] == ColorInterp.palette else None
-            alphas = [band for band, meaning in enumerate(file.colorinterp, 1) if meaning == ColorInterp.alpha]
-            self._alpha = next((band for band in alphas if band not in self._bands), None)
-            flags = file.mask_flag_enums[self._bands[0] - 1]
-        self._has_nodata = MaskFlags.nodata in flags
-        self._has_mask = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         self._check_limits()
         self.small = math.prod(self.shape) <= _SMALL_PIXELS
         self._rows = RowCache(self.shape, math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0])
@@ -94,61 +86,33 @@ class Raster:
 
     def _read_rgb(self, top: int, left: int, height: int, width: int) -> Pixels:
         values, valid = self._read_values(top, left, height, width)
-        if self._palette is not None:
-            image = self._palette[values[..., 0]]
-        else:
-            image = to_rgb8(values, value_range(values, valid) if self.small else self._value_range)
-        # What lies under a mask may be anything. Nodata values stay: where they are white, so are some cars.
-        if valid is not None and (self._alpha or self._has_mask):
-            image[~valid] = PAD_VALUE
-        return image, valid
+        image = to_rgb8(values, value_range(values, valid) if self.small else self._value_range)
+        return self._picture.hide(image, valid), valid
 
     def _read_values(self, top: int, left: int, height: int, width: int) -> Pixels:
-        window = Window(left, top, width, height)
-        values = np.empty((height, width, len(self._bands)), self._dtype)
-        masks = []
         with self._open() as file:
-            file.read(self._bands, window=window, out=values.transpose(2, 0, 1))
-            if self._alpha:
-                masks.append(file.read(self._alpha, window=window) > 0)
-            if self._has_mask or self._has_nodata:
-                bands = self._bands[:1] if self._has_mask else self._bands
-                masks.append(file.read_masks(bands, window=window).any(axis=0))
-        if values.dtype.kind == "f":
-            masks.append(np.isfinite(values).any(axis=2))
-        valid = np.logical_and.reduce(masks) if masks else None
-        return values, None if valid is None or valid.all() else valid
+            return self._picture.read(file, Window(left, top, width, height))
 
     @cached_property
     def _value_range(self) -> tuple[float, float]:
         """The scaling of a large raster, from blocks with data all over it; the same ones on every run."""
-        samples = [np.empty((0, len(self._bands)), self._dtype)]
+        if not self._picture.deep:
+            return 0, 255
+        samples = []
         (height, width), (rows, columns) = self.shape, self._block
         across = math.ceil(width / columns)
         random = np.random.default_rng(0)
-        for index in [] if self._dtype == "uint8" else random.permutation(math.ceil(height / rows) * across):
+        for index in random.permutation(math.ceil(height / rows) * across):
             top, left = index // across * rows, index % across * columns
             values, valid = self._read_values(top, left, min(rows, height - top), min(columns, width - left))
-            values = values.reshape(-1, len(self._bands)) if valid is None else values[valid]
+            values = values.reshape(-1, values.shape[2]) if valid is None else values[valid]
             if len(values):
                 samples.append(values[random.integers(len(values), size=_SAMPLES_PER_BLOCK)])
-            if len(samples) > _SAMPLE_BLOCKS:
+            if len(samples) == _SAMPLE_BLOCKS:
                 break
-        return value_range(np.concatenate(samples)[None])
-
-    def _choose_bands(self, meanings: Sequence[ColorInterp], chosen: Sequence[int] | None) -> list[int]:
-        if chosen is None:
-            return picture_bands(meanings)
-        if len(chosen) not in (1, 3) or not all(1 <= band <= len(meanings) for band in chosen):
-            raise UserError(
-                f"{self.path}: has bands 1 to {len(meanings)}, and --bands is {','.join(map(str, chosen))}. "
-                "Name one of its bands, or three for red, green and blue."
-            )
-        return list(chosen)
+        return value_range(np.concatenate(samples)[None] if samples else np.empty((0, 0)))
 
     def _check_limits(self) -> None:
-        if self._dtype.startswith("complex"):
-            raise UserError(f"{self.path}: holds complex numbers. Save their amplitude as a raster, and give that.")
         if max(self.shape) > MAX_SIDE:
             raise UserError(f"{self.path}: has a side of {max(self.shape):,} px, over {MAX_SIDE:,}. Cut it into parts.")
         if max(self._block[0], min(_WINDOW, self.shape[0])) * self._block[1] > MAX_PIXELS:
@@ -175,8 +139,3 @@ def _block_shape(file: rasterio.DatasetReader) -> tuple[int, int]:
     stored = int(file.get_tag_item("BLOCK_SIZE_0_0", "TIFF", bidx=1) or 0)
     one_strip = rows == 1 and file.dtypes[0] == "uint8" and stored > 2 * columns * file.count + 4096
     return file.height if one_strip else rows, columns
-
-
-def _palette(file: rasterio.DatasetReader) -> np.ndarray:
-    colours = file.colormap(1)
-    return np.array([colours[value][:3] for value in range(len(colours))], np.uint8)

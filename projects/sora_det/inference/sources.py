@@ -17,7 +17,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.image_headers import read_header
-from sora_det.common.images import IMAGE_SUFFIXES, MAX_PIXELS, read_image, turn_upright
+from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES, MAX_PIXELS, read_image, turn_upright
 
 if TYPE_CHECKING:
     from sora_det.inference.rasters import Raster
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 VIDEO_SUFFIXES = frozenset(
     {".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm"}
 )
-DRAWING_MARK = ".detections"
-"""Ends the stem of every drawing. Such files are never sources, so a drawing can neither replace one nor be one."""
 
 _UNREAD_SUFFIXES = frozenset({".avif", ".dng", ".ecw", ".gif", ".heic", ".jp2", ".mxf", ".sid", ".vrt", ".wmv"})
 _ADDRESS = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+://)([^?#]*)(.*)", re.DOTALL)
@@ -68,7 +66,7 @@ def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndar
     from sora_det.inference.rasters import Raster
 
     raster = Raster(path, bands)
-    if orientation == 1 or raster.crs:  # maps are placed by their transform, whatever the tag says
+    if orientation == 1:
         return raster
     if raster.shape[0] * raster.shape[1] > MAX_PIXELS:
         raise UserError(f"{path}: is turned by its orientation tag, and too large to turn here. Save it upright.")

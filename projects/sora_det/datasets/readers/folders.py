@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import IMAGE_SUFFIXES
+from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES
 from sora_det.datasets.annotations import fold
 
 MAX_DEPTH = 8
@@ -80,7 +80,8 @@ class Folder:
 
     @cached_property
     def images(self) -> list[str]:
-        return self.files(*IMAGE_SUFFIXES)
+        """Without the drawings of `predict`, which would train as background with their objects in them."""
+        return [path for path in self.files(*IMAGE_SUFFIXES) if not path.endswith(f"{DRAWING_MARK}.jpg")]
 
     @cached_property
     def image_finder(self) -> Finder:
