@@ -43,7 +43,30 @@ def test_records_and_text():
         "score": 0.25,
     }
     assert [each["category_id"] for each in coco_records(found, 1, "a.jpg", (7, 8, 0))] == [7, 0]
-    assert visdrone_text(found) == "5.0,6.0,7.0,8.0,0.5,3,-1,-1\n1.0,2.0,3.5,4.0,0.25,1,-1,-1\n"
+    assert visdrone_text(found) == "5.0,6.0,7.0,8.0,0.5,11,-1,-1\n1.0,2.0,3.5,4.0,0.25,4,-1,-1\n"
+
+
+@pytest.mark.parametrize(
+    ("classes", "categories"),
+    [(sorted(VISDRONE), ["8", "3"]), (("Van", "ignored regions"), ["5", "0"]), (("swimmer", "boat"), ["1", "2"])],
+)
+def test_visdrone_text_numbers_classes_by_name(classes, categories):
+    [found] = make_detections([[(1, 2, 3, 4, 0, 0.9), (1, 2, 3, 4, 1, 0.5)]], tuple(classes))
+    assert [row.split(",")[5] for row in visdrone_text(found).split()] == categories
+
+
+def test_namesakes_of_an_image_are_not_taken_for_it(read_json):
+    split = make_split([[]] * 3, paths=[f"/data/images/val/{name}.jpg" for name in ("1", "2", "a")])
+
+    def counts(*names):
+        return list(map(len, read_json([{"file_name": name, "category_name": "car"} for name in names], split)))
+
+    assert counts("train/1.jpg", "val/1.jpg") == [1, 0, 0]
+    assert counts("train/1.jpg", "2.jpg") == [0, 1, 0]
+    assert counts("day2/1.jpg", "val/1.jpg", "a.jpg", "a.mp4", "2.jpg", "002.jpg") == [1, 1, 1]
+    assert counts("/elsewhere/valid/1.jpg", "moved/2.png") == [1, 1, 0]
+    with pytest.raises(UserError, match=r"'day1/1\.jpg' and 'day2/1\.jpg' both fit"):
+        counts("day1/1.jpg", "day2/1.jpg")
 
 
 @pytest.mark.parametrize("seed", range(5))

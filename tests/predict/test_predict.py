@@ -15,7 +15,9 @@ from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.inference import job, rasters
 from sora_det.inference.results_folder import ResultsFolder
+from sora_det.workflows.inspect import inspect_dataset
 from sora_det.workflows.predict import predict
+from sora_det.workflows.score import score_results
 
 ALL = ["csv", "yolo", "visdrone"]
 
@@ -55,7 +57,7 @@ def test_every_format(tmp_path, out, finder, capsys):
     assert [boat[key] for key in ("file_name", "category_name", "x", "score")] == ["'@a,b.png", "'=boat", "64.0", "0.4"]
     yolo = [[0, 24 / 128, 40 / 96, 16 / 128, 16 / 96], [1, 72 / 128, 56 / 96, 16 / 128, 16 / 96]]
     np.testing.assert_allclose(np.loadtxt(out / "yolo/@a,b.txt"), yolo, atol=1e-7)
-    visdrone = [[16, 32, 16, 16, 0.9, 1, -1, -1], [64, 48, 16, 16, 0.4, 2, -1, -1]]
+    visdrone = [[16, 32, 16, 16, 0.9, 4, -1, -1], [64, 48, 16, 16, 0.4, 11, -1, -1]]
     np.testing.assert_allclose(np.loadtxt(out / "visdrone/@a,b.txt", delimiter=","), visdrone)
     assert (out / "yolo/empty.txt").read_text() == (out / "visdrone/empty.txt").read_text() == ""
     assert (out / "classes.txt").read_text() == "car\n=boat\n"
@@ -251,3 +253,14 @@ def test_a_photo_loads_no_training_raster_or_video_library(tmp_path, out):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert records(out) and (out / "a.detections.jpg").exists()
+
+
+def test_yolo_labels_can_be_trained_on_without_the_drawings(photos, finder, monkeypatch):
+    monkeypatch.setenv("HOME", str(photos.parent))
+    monkeypatch.chdir(photos)
+    predict("~/photos", out="~/photos", formats="yolo")
+    (photos / "yolo").rename(photos / "labels")
+    counts = inspect_dataset("~/photos", out="~/seen", size=64).to_json()
+    assert (counts["images"], counts["classes"]) == (6, {"car": 6, "=boat": 0})
+    assert score_results("~/photos", "~/photos", out="~/seen").summary["AP"] == pytest.approx(100)
+    assert {"classes.png", "report.html"} <= set(os.listdir(photos.parent / "seen"))

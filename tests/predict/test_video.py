@@ -54,7 +54,7 @@ def test_text_formats_of_every_fifth_frame(tmp_path, finder):
     predict(slide(tmp_path / "a.mp4"), out=tmp_path, every=5, formats=["yolo", "visdrone"], drawings=False)
     check_slide(tmp_path, [0, 5, 10, 15])
     rows = np.loadtxt(tmp_path / "visdrone/a.txt", delimiter=",")
-    np.testing.assert_allclose(rows[1], [6, -1, 20, 32, 16, 16, 0.9, 1, -1, -1], atol=0.01)
+    np.testing.assert_allclose(rows[1], [6, -1, 20, 32, 16, 16, 0.9, 4, -1, -1], atol=0.01)
     np.testing.assert_allclose(np.loadtxt(tmp_path / "yolo/a/000005.txt"), [0, 28 / 128, 40 / 96, 1 / 8, 1 / 6], 0.01)
     assert finder.seen == 4 and not (tmp_path / "a.detections.mp4").exists()
 

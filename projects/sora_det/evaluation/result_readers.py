@@ -22,13 +22,13 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split, fold, offsets_of
 from sora_det.datasets.readers import text, visdrone
+from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
 from sora_det.datasets.readers.layout import MAX_COORDINATE, warn_about
 from sora_det.evaluation.columns import group_order
 
 MAX_RESULT_BYTES = 4 << 30
 _ABSENT = -1
-_VISDRONE_NAMES = ("ignored regions", *visdrone.CLASSES, "others")
-_UNSCORED_IDS = {"visdrone": {n: _VISDRONE_NAMES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
+_UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
 _BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
 
 _Position = Annotated[float, msgspec.Meta(gt=-MAX_COORDINATE, lt=MAX_COORDINATE)]
@@ -148,6 +148,8 @@ def _find_images(path: Path, split: Split, keys: list[tuple[int | str | None, st
         if file_name:
             name = PurePosixPath(file_name.replace("\\", "/"))
             image = index.by_stem(name.stem, str(name).lstrip("/"), image_id)
+            if image != _ABSENT and _of_another_split(name, split.name, split.paths[image]):
+                image = _ABSENT
         elif own_ids or (isinstance(image_id, str) and not image_id.isdecimal() and image_id in index.ids):
             image = index.ids[str(image_id)]
         elif (image := index.by_stem(str(image_id))) == _ABSENT:
@@ -161,9 +163,36 @@ def _find_images(path: Path, split: Split, keys: list[tuple[int | str | None, st
                 "give as the data the COCO annotation file that they were made for."
             )
         images[image_id, file_name] = image
+    impostors = _impostors(path, split, {(name, image) for (_, name), image in images.items() if name})
+    images |= {key: _ABSENT for key, image in images.items() if (key[1], image) in impostors}
     strays = [str(name or image_id) for (image_id, name), image in images.items() if image == _ABSENT]
     _report_strays(path, split, strays, len(images))
     return np.array([images[key] for key in keys], np.int64)
+
+
+def _of_another_split(name: PurePosixPath, split: str, path: str) -> bool:
+    """Splits often number their images alike, so `train/1.jpg` is not `val/1.jpg`."""
+    word = split_word("/".join(filter(is_inner_folder, name.parts[-3:-1])))
+    return split != UNNAMED and word not in (None, split, split_word(str(Path(path).parent)))
+
+
+def _impostors(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Where several file names lead to one image by their stems, those that its path does not end with."""
+    rivals = defaultdict(list)
+    for name, image in sorted(claims):
+        rivals[image].append(name)
+    impostors = set()
+    for image, names in rivals.items():
+        if image != _ABSENT and len(names) > 1:
+            own = fold(f"/{Path(split.paths[image]).as_posix()}")
+            others = [name for name in names if not own.endswith("/" + fold(name).replace("\\", "/").lstrip("./"))]
+            if others == names:
+                raise UserError(
+                    f"{path}: the results for {names[0]!r} and {names[1]!r} both fit {split.paths[image]}. "
+                    "Keep only those of this data's images."
+                )
+            impostors |= {(name, image) for name in others}
+    return impostors
 
 
 def _report_strays(source: Path, split: Split, strays: Sequence[str], total: int) -> None:
@@ -227,12 +256,13 @@ def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detect
     refuse(~(np.abs(rows).max(axis=1) < MAX_COORDINATE), "holds a number that is no position or score. Correct it")
     refuse(np.minimum(rows[:, 2], rows[:, 3]) < 0, "has a width or height below 0. Correct it")
     refuse(
-        ~np.isin(rows[:, 5], range(len(_VISDRONE_NAMES))), "has a category outside 0 to 11. Correct the sixth number"
+        ~np.isin(rows[:, 5], range(len(visdrone.CATEGORIES))),
+        "has a category outside 0 to 11. Correct the sixth number",
     )
     categories = rows[:, 5].astype(np.int64)
     if categories.max(initial=0) < len(visdrone.CLASSES):
         refuse(categories == 0, f"has category 0, and no row of {source.name} has 10. Count the classes from 1, not 0")
-    found = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, _VISDRONE_NAMES)
+    found = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, visdrone.CATEGORIES)
     return _by_image(found, np.repeat(list(files), table["counts"]), len(split))
 
 

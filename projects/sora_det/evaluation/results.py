@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path, write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.datasets.readers.visdrone import CATEGORIES
 from sora_det.evaluation import result_readers
 from sora_det.evaluation.columns import map_classes
 
@@ -64,7 +66,7 @@ def coco_records(
 
 def visdrone_text(detections: Detections, category_ids: Sequence[int] | None = None) -> str:
     """One image's rows of a VisDrone submission, best first, because the toolkit's cap goes by file order."""
-    ids = range(1, len(detections.classes) + 1) if category_ids is None else category_ids
+    ids = _visdrone_ids(detections.classes) if category_ids is None else category_ids
     rows = _rows(detections[np.argsort(-detections.scores, kind="stable")])
     # The JSON encoder prints numbers several times faster than Python does.
     lines = msgspec.json.Encoder().encode_lines((*box, score, ids[label], -1, -1) for box, score, label in rows)
@@ -97,6 +99,15 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
             for each, stem in zip(known, split.image_ids, strict=True):
                 archive.writestr(f"{stem}.txt", visdrone_text(each, split.category_ids))
     return files
+
+
+@cache
+def _visdrone_ids(classes: tuple[str, ...]) -> Sequence[int]:
+    """VisDrone's numbers by name, and its "others" for the rest. Classes wholly unlike its own count from 1."""
+    ids = map_classes(classes, CATEGORIES)
+    if (ids == NO_CLASS).all():
+        return range(1, len(classes) + 1)
+    return tuple(np.where(ids == NO_CLASS, CATEGORIES.index("others"), ids).tolist())
 
 
 def _write_list(path: Path, parts: Iterable[list[dict[str, Any]]]) -> None:

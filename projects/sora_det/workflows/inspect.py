@@ -90,7 +90,7 @@ def inspect_dataset(data: str | Path, *, out: str | Path = "runs/inspect", size:
     for name, split in splits.items():
         problems += split_problems(split, objects[name], list(faults[name].values()), size)
 
-    pictures = {}
+    pictures, out = {}, Path(out).expanduser()
     if drawn := {name: each for name, each in objects.items() if len(each.labels)}:
         pictures = {"classes": Path(out, "classes.png"), "sizes": Path(out, "sizes.png")}
         plot_classes(pictures["classes"], dataset.classes, drawn)

@@ -35,7 +35,8 @@ def score_results(
     With `out`, that folder gets the run's record, under `name` and with `command`, and its report.
     """
     if out is not None:
-        _spare_other_runs(Path(out))
+        out = Path(out).expanduser()
+        _spare_other_runs(out)
     chosen = open_dataset(data).split(split)
     detections = read_results(results, chosen)
     scores = score(chosen, detections, protocol, max_detections)

@@ -35,6 +35,9 @@ CLASSES = (
     "bus",
     "motor",
 )
+CATEGORIES = ("ignored regions", *CLASSES, "others")
+"""The names of the numbers in its files."""
+
 _REGION, _OTHERS = 0, 11
 _ROW = re.compile(r"[-+\d.eE]+(\s*[,;]\s*[-+\d.eE]+){5,}")
 _SHIPPED_NAME = re.compile(r"visdrone.*det", re.IGNORECASE)
