@@ -5,12 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dataset_cases import coco_content, make_scenes, write, write_visdrone
+from dataset_cases import coco_content, make_scenes, write, write_visdrone, write_voc
 from sora_det.cli.main import main
 from sora_det.common.detections import Detections
 from sora_det.common.images import read_image
 from sora_det.datasets.inspection import Objects, size_advice
 from sora_det.visualization.statistics import draw_sheet
+from sora_det.workflows.inspect import inspect_dataset
 
 
 def inspect(capsys, data, out, *options):
@@ -85,3 +86,22 @@ def test_the_sheet_tints_what_is_ignored(tmp_path):
     grey = np.full((64, 64, 3), 90, np.uint8)
     draw_sheet(tmp_path / "a.jpg", [(grey, Detections.empty(("car",)), np.array([[0.0, 0, 32, 16]]))])
     np.testing.assert_allclose(read_image(tmp_path / "a.jpg")[[8, 40], [16, 8]], [[145, 60, 145], [90] * 3], atol=3)
+
+
+def test_the_sheet_gives_names_without_scores(tmp_path):
+    sheets = []
+    for score, name in ((1.0, "car"), (0.37, "car"), (1.0, "")):
+        found = Detections(np.array([[100.0, 100, 160, 140]]), np.array([score]), np.array([0]), (name,))
+        draw_sheet(tmp_path / "a.jpg", [(np.full((200, 200, 3), 90, np.uint8), found, np.zeros((0, 4)))])
+        sheets.append(read_image(tmp_path / "a.jpg")[80:])
+    assert (sheets[0] == sheets[1]).all() and (sheets[0] != sheets[2]).any()
+
+
+def test_two_formats_in_one_folder_and_a_region_without_area(tmp_path, caplog):
+    data = tmp_path / "data"
+    write_voc(make_scenes(1), data, data)
+    write(data / "a000.txt", "5,5,9,9,1,1,0,0\n5,4,10,0,0,0,0,0")
+    with caplog.at_level("INFO", "sora_det"):
+        found = inspect_dataset(data, out=tmp_path / "out", size=64)
+    assert "To use its Pascal VOC annotations, move the VisDrone ones away." in caplog.text
+    assert [each.count for each in found.problems if each.kind == "boxes_without_area"] == [1]

@@ -11,6 +11,7 @@ from itertools import combinations
 
 import numpy as np
 
+from sora_det.common.boxes import area
 from sora_det.common.errors import UserError
 from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.datasets.annotations import Kind, Split
@@ -89,6 +90,7 @@ def split_problems(split: Split, objects: Objects, bad_images: list[str], size: 
         return Problem(kind, (split.name,), len(cases), message, tuple(cases[:_MAX_EXAMPLES]))
 
     dropped, clipped = split.flaws()
+    dropped |= area(split.boxes) <= 0  # ignored rows too
     repeated, relabelled = _repeated_boxes(objects)
     small = objects.images[objects.short_sides(size) < LEAST_SIDE]
     absent = np.flatnonzero((np.bincount(objects.labels, minlength=len(split.classes)) == 0) & split.labelled)

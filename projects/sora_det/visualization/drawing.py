@@ -47,12 +47,18 @@ def class_colour(label: int) -> Colour:
 
 
 def draw_detections(
-    image_rgb: np.ndarray, detections: Detections, track_ids: np.ndarray | None = None, *, steady: bool = False
+    image_rgb: np.ndarray,
+    detections: Detections,
+    track_ids: np.ndarray | None = None,
+    *,
+    steady: bool = False,
+    scores: bool = True,
 ) -> np.ndarray:
     """A copy of a uint8 `(H, W, 3)` picture with boxes, labels and a legend.
 
     Labels give the class and score or, where `track_ids` has an id of 0 or more, that id. The legend goes in the
     corner where it hides the fewest boxes; `steady` keeps it at the top left, for the frames of a video.
+    Ground truth is drawn without `scores`.
     """
     canvas = np.array(image_rgb, order="C")
     if not len(detections):
@@ -73,8 +79,10 @@ def draw_detections(
         label = int(detections.labels[index])
         if track_ids is not None and track_ids[index] >= 0:
             words = [f"#{track_ids[index]}"]
-        else:
+        elif scores:
             words = [_short(detections.classes[label]), f" {detections.scores[index]:.2f}"]
+        else:
+            words = [_short(detections.classes[label])]
         _draw_label(canvas, boxes[index].tolist(), words, class_colour(label), line_height, taken)
     return canvas
 

@@ -90,7 +90,7 @@ def draw_sheet(path: Path, samples: Sequence[tuple[np.ndarray, Detections, np.nd
             covered[top:bottom, left:right] = True
         tinted = np.where(covered, image - image // 3 + _IGNORED_TINT // 3, image)
         y, x = index // columns * (height + _GAP), index % columns * (width + _GAP)
-        sheet[y : y + height, x : x + width] = draw_detections(tinted, objects)
+        sheet[y : y + height, x : x + width] = draw_detections(tinted, objects, scores=False)
     write_jpeg(path, sheet)
 
 

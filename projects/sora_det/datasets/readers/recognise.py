@@ -76,8 +76,10 @@ def _from_annotations(tree: Tree) -> Layout | None:
         return None
     reader, found = candidates[0]
     for other, places in candidates[1:]:
+        mixed = places[0] in found or places[0] == tree.root
+        how = f"move the {reader.TITLE} ones away" if mixed else f"give {places[0]}"
         logging.getLogger("sora_det").info(
-            "Reading %s as %s. To use its %s annotations, give %s.", tree.root, reader.TITLE, other.TITLE, places[0]
+            "Reading %s as %s. To use its %s annotations, %s.", tree.root, reader.TITLE, other.TITLE, how
         )
     return reader.read(tree, found)
 
