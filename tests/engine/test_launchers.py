@@ -5,12 +5,17 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from mmengine.config import Config
 
+from sora_det import UserError
 from sora_det.compat.launch import read_launcher
+from sora_det.engine.session import processes
+from sora_det.workflows import run_folder
 from sora_det.workflows import test as testing
 from training_cases import NARROW, as_arguments
 
@@ -117,3 +122,35 @@ def test_slurms_variables_become_torchruns(monkeypatch):
     monkeypatch.setattr(subprocess, "check_output", lambda command, text: "node3\nnode4\n")
     assert read_launcher("slurm") == (1, 16)
     assert (slurm["RANK"], slurm["MASTER_ADDR"]) == ("9", "node3")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "index"),
+    [
+        (1, {}, 0),
+        (4, {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4", "LOCAL_RANK": "2"}, 2),
+        (1, {"WORLD_SIZE": "4", "LOCAL_RANK": "2"}, 0),
+        (1, {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}, None),
+    ],
+)
+def test_each_process_takes_its_gpu(monkeypatch, gpus, variables, index):
+    """PyTorch's own `set_device` runs, down to the call into the driver."""
+    taken = []
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr("mmengine.device.utils.DEVICE", "cpu")
+    monkeypatch.setattr(torch._C, "_cuda_setDevice", taken.append, raising=False)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for name, value in {"is_available": True, "device_count": gpus, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    with (
+        pytest.raises(UserError, match="one per GPU") if index is None else nullcontext(),
+        processes(Config(), "none", None),
+    ):
+        pass
+    assert taken == ([] if index is None else [index])
+
+
+def test_processes_that_see_different_checkpoints_do_not_start(unbroken, monkeypatch):
+    monkeypatch.setattr(run_folder, "all_gather_object", lambda mine: [mine, None])
+    with pytest.raises(UserError, match="not the same on every machine"):
+        run_folder.recall(unbroken / "last.pth", {})

@@ -52,7 +52,9 @@ def test_a_plain_runner_trains_resumes_and_tests(scenes, tmp_path):
         runner = Runner.from_cfg(config)
         runner.train()
     assert [row["epoch"] for row in runner.train_loop.history] == [1, 2]
-    assert runner.test()["coco@100/AP"] == runner.train_loop.history[-1]["AP"]
+    assert "coco@100/AP" in runner.test()
+    validated, tested = (loop.evaluator.metrics[0].detections[0] for loop in (runner.val_loop, runner.test_loop))
+    assert len(tested) > 0 and np.array_equal(tested.boxes, validated.boxes)
 
 
 def test_a_checkpoint_cannot_make_the_runner_execute_a_config(run, unbroken, tmp_path):

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from sora_det.datasets.scenes import draw_scene
 from sora_det.engine.average import WeightAverage
@@ -19,6 +21,34 @@ from sora_det.models.targets import make_targets
 from training_cases import narrow_network
 
 SGD = {"type": torch.optim.SGD, "lr": 0.01, "momentum": 0.937, "nesterov": True, "weight_decay": 5e-4}
+
+
+class Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: a replay repeats the recorded operators on the very tensors of the recording."""
+
+    def __init__(self, work, device):
+        super().__init__()
+        self.steps = []
+        with self:
+            self.terms = work()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value back"
+        self.steps.append((function, args, kwargs or {}, result := function(*args, **(kwargs or {}))))
+        return result
+
+    @torch.no_grad()
+    def __call__(self):
+        for function, args, kwargs, result in self.steps:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return self.terms
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    monkeypatch.setattr("sora_det.engine.capture.record", Tape)
 
 
 def wrap(network, **options):
@@ -67,6 +97,15 @@ def test_a_batch_too_large_to_capture_runs_whole(monkeypatch):
     assert steps[1].captured.recordings == 2
 
 
+def test_the_mean_gradient_of_several_processes_steps_as_their_sum(monkeypatch):
+    monkeypatch.setattr("sora_det.engine.optimizer.get_world_size", lambda: 4)
+    for mean, applied in ((0.5, 2), (5, 10)):  # the second sum, 20, is clipped
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        wrap(model).update_params(model.weight.sum() * mean)
+        assert model.weight.item() == pytest.approx(-0.01 * applied * 1.937)
+
+
 def test_float16_scales_the_loss_and_survives_an_overflow():
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
@@ -86,6 +125,7 @@ def follow(hook, epochs, per_epoch, batch_size):
     runner = SimpleNamespace(
         optim_wrapper=wrapper, train_dataloader=loader, max_epochs=epochs, max_iters=epochs * per_epoch
     )
+    runner.param_schedulers = None
     hook.before_train(runner)
     rows, (weights, _, biases) = [], wrapper.param_groups
     for iteration in range(runner.max_iters):

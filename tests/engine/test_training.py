@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -9,6 +10,7 @@ from mmengine.hooks import Hook
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
+from sora_det.engine.loops import DetectorValLoop
 from sora_det.engine.step import TrainingStep
 from sora_det.evaluation.record import read_record
 from sora_det.models.weights import load_weights
@@ -52,6 +54,10 @@ def test_a_few_images_are_fitted_from_scratch(run, tmp_path):
     # `test` is another door to the same prediction and scoring.
     scores = testing.test([folder / "best.safetensors"], data, out=folder)
     assert scores.summary["AP"] == pytest.approx(rows[-1]["AP"], abs=1e-6)
+    through_runner = runner_test.test_with_runner(
+        "sora_det_visdrone", folder / "last.pth", data, work_dir=tmp_path / "t"
+    )
+    assert through_runner.summary == scores.summary
     assert (folder / "report.html").exists() and (folder / "test" / "report.html").exists()
 
 
@@ -121,6 +127,65 @@ def test_a_lasting_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(run
     assert all(value.isfinite().all() for value in torch.load(tmp_path / "last.pth")["training"]["live"].values())
 
 
+def test_a_run_whose_weights_blow_up_resumes_from_before(run, unbroken, tmp_path, monkeypatch):
+    def blow_up(runner):
+        if runner.iter == 7:
+            runner.model.network.head.box[0][2].bias.data.fill_(torch.inf)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="not finite"):
+        after_iteration(patch, blow_up)
+        run(tmp_path)
+    assert torch.load(tmp_path / "last.pth")["meta"]["epoch"] == 1
+    assert_same_weights(run(tmp_path, resume=True), unbroken)
+
+
+def test_best_is_the_fittest_epoch_also_across_a_resume(run, tmp_path, monkeypatch):
+    scripted, states = iter([(1, 30), (5, 6), (4, 10), (2, 2), (1, 1)]), []
+
+    def validate(loop):
+        states.append(copy.deepcopy(loop.runner.model.average.network.state_dict()))
+        return dict(zip(("AP", "AP50"), next(scripted), strict=True))
+
+    monkeypatch.setattr(DetectorValLoop, "run", validate)
+    run(tmp_path / "a", epochs=3)
+    run(tmp_path / "a", epochs=4, resume=True)
+    run(tmp_path / "b", epochs=5, resume=tmp_path / "a" / "last.pth")
+    for name, epoch in (("a/best", 2), ("a/last", 4), ("b/best", 5)):
+        torch.testing.assert_close(
+            load_weights(tmp_path / f"{name}.safetensors").state, states[epoch - 1], rtol=0, atol=0
+        )
+
+
+def test_a_resume_keeps_the_given_options_and_follows_an_edited_config(scenes, tmp_path):
+    config = tmp_path / "mine.py"
+    text = "from mmengine.config import read_base\n"
+    text += "with read_base():\n    from sora_det.configs.sora_det_visdrone import *\n"
+    options = {**NARROW, "optim_wrapper.optimizer": {"_delete_": True, "type": "AdamW", "lr": 1e-4}}
+    config.write_text(f"{text}train_cfg.update(max_epochs=1)\n")
+    train(config, scenes, work_dir=tmp_path, options=options)
+    assert config.read_text().startswith(text)  # mmengine's own copy did not replace it
+    config.write_text(f"{text}train_cfg.update(max_epochs=2)\n")
+    train(config, work_dir=tmp_path, resume=True)
+    assert [row["lr"] for row in history(tmp_path)][1:] == [pytest.approx(0.505e-4)]
+    train(tmp_path / "mine.resolved.py", work_dir=tmp_path, resume=True, epochs=3)
+    assert len(history(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("name", ["os.mkdir", "this"])
+def test_a_checkpoints_options_cannot_name_code(run, unbroken, tmp_path, name):
+    checkpoint = torch.load(unbroken / "last.pth")
+    checkpoint["training"]["given"] = json.dumps({"options": {"custom_hooks": [{"type": name, "path": "ran"}]}})
+    torch.save(checkpoint, tmp_path / "last.pth")
+    with pytest.raises(UserError, match=r"custom_hooks.*not trusted"):
+        run(tmp_path, resume=True)
+
+
+def test_a_separate_validation_set_is_used_whole(run, scenes, tmp_path):
+    other = write_scenes(tmp_path / "other", train=1, val=2, size=96, length=16)
+    roots = {"train_dataloader.dataset.data_root": str(scenes), "val_dataloader.dataset.data_root": str(other)}
+    assert read_record(run(tmp_path / "run", roots, epochs=1, data=None))["images"] == 2
+
+
 def test_one_non_finite_batch_is_skipped(run, tmp_path, monkeypatch):
     poison(monkeypatch, [2])
     load_weights(run(tmp_path, epochs=2) / "last.safetensors").build()
@@ -163,12 +228,16 @@ def test_testing_uses_the_split_that_the_config_validated_on(run, scenes, tmp_pa
 def test_an_earlier_or_a_running_run_is_never_trained_over(run, unbroken, tmp_path):
     with pytest.raises(UserError, match=r"holds an earlier run.*--resume"):
         run(unbroken)
+    shutil.copytree(unbroken, tmp_path / "bare", ignore=shutil.ignore_patterns("last.pth"))
+    with pytest.raises(UserError, match="holds an earlier run"):
+        run(tmp_path / "bare", resume=True)
     with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another run is training here"):
         run(tmp_path)
 
 
 def test_unnamed_runs_are_numbered_and_the_latest_resumes(scenes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "work_dirs" / "sora_det_visdrone_3").mkdir(parents=True)  # as a failed start leaves it
     folders = [
         train("sora_det_visdrone", scenes, epochs=1, options=NARROW, resume=r).name for r in (False, False, True)
     ]
@@ -197,6 +266,8 @@ def _truncate(path):
         (lambda data: (data / "labels/train/0002.txt").write_text("0 0.5 0.5 oops 0.1\n"), [], "0002.txt"),
         (lambda data: None, ["--weights", "data/data.yaml"], "data.yaml"),
         (lambda data: None, ["--weights"], "does not fit"),
+        (lambda data: None, ["--cfg-options", "train_cfg.val_every=2"], "val_every"),
+        (lambda data: None, ["--cfg-options", "param_scheduler.type=LinearLR"], "param_scheduler"),
         (lambda data: None, ["--size", "100"], "multiple of 32"),
         (lambda data: None, ["--device", "cuda:99"], "--device"),
         (lambda data: None, ["--resume", "gone.pth"], "gone.pth"),

@@ -13,7 +13,7 @@ from sora_det.common.resize import PAD_VALUE, fitted_shape, padded_shape, resize
 from sora_det.inference import cuda_graphs
 from sora_det.inference.cuda_graphs import EAGER_RUNS, GraphCache
 from sora_det.inference.device_resize import DeviceResize
-from sora_det.inference.torch_runtime import TorchRuntime
+from sora_det.inference.torch_runtime import TorchRuntime, _whole_pass
 from sora_det.models.decode import Candidates
 from sora_det.models.network import Network
 from sora_det.models.weights import load_weights
@@ -102,7 +102,7 @@ def test_a_whole_pass_depends_on_no_value_and_makes_no_tensor_on_the_host():
             return function(*args, **kwargs or {})
 
     with torch.no_grad(), Watch():
-        assert run._whole_pass(fit, 50, batch).shape == (2, 50, 6)
+        assert _whole_pass(run._network, fit, 50, batch).shape == (2, 50, 6)
     assert devices == {"meta"}
 
 

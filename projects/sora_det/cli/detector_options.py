@@ -11,7 +11,7 @@ from sora_det.inference.runtime_names import RUNTIMES
 _NAMES = ("size", "tile", "tta", "classifier", "device", "precision", "batch")
 
 
-def add_detector_options(parser: argparse.ArgumentParser, *, tile: str = "auto") -> None:
+def add_detector_options(parser: argparse.ArgumentParser, *, tile: str | None = "auto") -> None:
     """`tile` is the command's default for `--tile`."""
     parser.add_argument("--size", type=positive, metavar="N", help="long side of the input (default: the weights')")
     parser.add_argument(
@@ -20,7 +20,7 @@ def add_detector_options(parser: argparse.ArgumentParser, *, tile: str = "auto")
         default=tile,
         metavar="N|auto|off",
         help="cut images into tiles of N px; auto does so when shrinking would lose small objects "
-        "(default: %(default)s)",
+        f"(default: {tile or 'as the config says'})",
     )
     parser.add_argument("--tta", action="store_true", help="merge three sizes and their mirror images")
     parser.add_argument("--classifier", metavar="FILE", help="rescore with a classifier from `train-classifier`")

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DATA", required=True, help="a data set as it is shipped")
     parser.add_argument("--out", metavar="D", help="for the results and the report (default: runs/test)")
     add_runtime(parser)
-    _add_shared(parser)
+    _add_shared(parser, tile="off")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,7 +41,7 @@ def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped (default: the config's)")
     parser.add_argument("--work-dir", metavar="D", help="for the results and the report (default: runs/test)")
     parser.add_argument("--out", metavar="FILE", help="also write the predictions to this .json file")
-    _add_shared(parser)
+    _add_shared(parser, tile=None)
     add_runner_options(parser)
 
 
@@ -59,14 +59,14 @@ def run_with_runner(args: argparse.Namespace) -> None:
         _show(scores, args)
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _add_shared(parser: argparse.ArgumentParser, tile: str | None) -> None:
     parser.add_argument(
         "--split", metavar="S", help="default: the one the weights were validated on, else val, else test"
     )
     parser.add_argument("--protocol", choices=PROTOCOLS, help="default: the data set's official one, else coco")
     parser.add_argument("--show-dir", metavar="D", help="draw every image's detections here")
     parser.add_argument("--name", metavar="N", help="the run's name in tables (default: from the weights' path)")
-    add_detector_options(parser, tile="off")
+    add_detector_options(parser, tile=tile)
     add_json(parser)
 
 

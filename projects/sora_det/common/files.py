@@ -42,11 +42,7 @@ def write_file(path: str | Path, content: str | bytes, *, durable: bool = False)
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def numbered(path: Path, number: int) -> Path:
-    """`path`, then `path_2`, `path_3` and so on."""
-    return path if number == 1 else path.with_name(f"{path.name}_{number}")
-
-
 def free_name(path: Path) -> Path:
-    """The first of `path`'s numbered names that does not exist."""
-    return next(name for number in count(1) if not (name := numbered(path, number)).exists())
+    """The first of `path`, `path_2`, `path_3` and so on that does not exist."""
+    names = (path if number == 1 else path.with_name(f"{path.name}_{number}") for number in count(1))
+    return next(name for name in names if not name.exists())

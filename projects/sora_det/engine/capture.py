@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from sora_det.engine.optimizer import SummingOptimWrapper
+from sora_det.inference.cuda_graphs import capture
 from sora_det.models.network import Network, total_loss
 from sora_det.models.targets import MAX_PAIRS, Targets
 
@@ -83,16 +84,7 @@ def record(work: Callable[[], Terms], device: torch.device) -> Callable[[], Term
         work()
         return work
     torch.cuda.empty_cache()
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-        work()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    # The loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        terms = work()
+    graph, terms = capture(work, torch.cuda.Stream())
 
     def replay() -> Terms:
         graph.replay()

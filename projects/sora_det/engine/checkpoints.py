@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Tensor
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.common.spec import ModelSpec
+from sora_det.engine.config import config_name
 from sora_det.engine.metric import metric_of
 from sora_det.engine.parallel import unwrap
 from sora_det.engine.settings import describe_run
@@ -60,10 +62,12 @@ class RunFilesHook(Hook):
 
     Args:
         interval: epochs between writes, for very short epochs. A validated epoch and the last are always written.
+        given: JSON of what the command line gave, kept in the checkpoint for a resume.
     """
 
-    def __init__(self, interval: int = 1) -> None:
-        self.interval = interval
+    def __init__(self, interval: int = 1, given: str = "{}") -> None:
+        self.interval, self.given = interval, given
+        self._best = -math.inf
         self._resumed: dict[str, Any] | None = None
         self._size: dict[str, float] = {}
 
@@ -102,6 +106,8 @@ class RunFilesHook(Hook):
             return
         resumed, self._resumed = self._resumed, None
         runner.train_loop.history = resumed["history"]
+        if Path(runner.work_dir, BEST).exists():  # not so in a new folder
+            self._best = resumed["best"]
         runner.train_dataloader.sampler.seed = runner.seed
         if average := unwrap(runner.model).average:
             average.network.load_state_dict({k.removeprefix(NETWORK_PREFIX): v for k, v in resumed["averaged"].items()})
@@ -115,11 +121,13 @@ class RunFilesHook(Hook):
     def after_epoch_end(self, runner: Runner) -> None:
         """The checkpoint goes last: a run killed before it repeats the epoch, and writes the same weights again."""
         folder, model, history = Path(runner.work_dir), unwrap(runner.model), runner.train_loop.history
-        if "AP" not in history[-1] and runner.epoch % self.interval and runner.epoch < runner.max_epochs:
+        row, due = history[-1], "AP" in history[-1] or runner.epoch % self.interval == 0
+        if runner.epoch < runner.max_epochs and not (due and runner.optim_wrapper.healthy):
             return
         state = (model.average or model).network.state_dict()
-        validated = [row for row in history if "AP" in row]
-        if not validated or max(reversed(validated), key=fitness) is history[-1]:
+        merit = fitness(row) if "AP" in row else -math.inf
+        if merit >= self._best:
+            self._best = merit
             save_weights(folder / BEST, model.spec, state)
             self._record(runner)
         save_weights(folder / LAST, model.spec, state)
@@ -127,7 +135,13 @@ class RunFilesHook(Hook):
         checkpoint = as_checkpoint(model.spec, state)
         checkpoint["meta"] |= {"epoch": runner.epoch, "iter": runner.iter, "seed": runner.seed}
         checkpoint |= {
-            "training": {"live": dict(model.state_dict()), "history": history, "settings": self._settings},
+            "training": {
+                "live": dict(model.state_dict()),
+                "history": history,
+                "settings": self._settings,
+                "best": self._best,
+                "given": self.given,
+            },
             "optimizer": runner.optim_wrapper.state_dict(),
             "message_hub": {"log_scalars": {}, "runtime_info": {}, "resumed_keys": {}},
         }
@@ -141,5 +155,5 @@ class RunFilesHook(Hook):
         if metric is not None and metric.scores is not None:
             self._size = self._size or measure(model.network)
             extra = {"size": model.spec.preprocessing.size, "epoch": runner.epoch, **self._size}
-            name = Path(runner.cfg.filename or runner.work_dir).stem
+            name = config_name(runner.cfg)
             write_record(runner.work_dir, name, metric.split, metric.detections, metric.scores, extra)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Mapping
 from importlib import import_module
@@ -14,6 +15,9 @@ from mmengine.config.lazy import LazyAttr, LazyObject
 from sora_det.common.errors import UserError
 from sora_det.compat.packages import repair_package_lookup
 
+RESOLVED = ".resolved"
+"""Marks the copy of a config in a work folder, where the plain name would replace the original."""
+DEFAULT_DATA = "data/VisDrone"
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
@@ -37,12 +41,16 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
     import_module("sora_det.registry")
     try:
         config = Config.fromfile(path, format_python_code=False)
-        config.merge_from_dict(dict(options or {}))
+        config.merge_from_dict(copy.deepcopy(dict(options or {})))
     except Exception as error:  # a config is a program, and can raise anything
         raise UserError(f"{path}: cannot be read as a config ({type(error).__name__}: {error}). Correct it.") from error
     if "model" not in config:
         raise UserError(f"{path}: defines no model. Start from a shipped config, such as sora_det_visdrone.")
     return config
+
+
+def config_name(config: Config) -> str:
+    return Path(config.filename or "run").stem.removesuffix(RESOLVED)
 
 
 def set_data(config: Config, data: str | Path | None) -> None:
@@ -57,7 +65,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, LazyObject | LazyAttr):
         value = value.build()
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        data = {key: plain(item) for key, item in value.items()}
+        if isinstance(data.get("type"), str) and data["type"].count(".") > 1:  # a class, as a dumped config spells it
+            data["type"] = data["type"].rpartition(".")[2]
+        return data
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value.__name__ if callable(value) else value

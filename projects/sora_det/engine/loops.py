@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -31,10 +32,11 @@ class TrainLoop(EpochBasedTrainLoop):
         runner: Runner,
         dataloader: Mapping[str, Any],
         max_epochs: int,
+        val_begin: int = 1,
         val_interval: int = 1,
         log_interval: int = 50,
     ) -> None:
-        super().__init__(runner, _complete(dataloader, runner, max_epochs), max_epochs, val_interval=val_interval)
+        super().__init__(runner, _complete(dataloader, runner, max_epochs), max_epochs, val_begin, val_interval)
         self.log_interval = log_interval
         self.history: list[dict[str, float]] = []
         self._pending: list[Tensor] = []
@@ -51,7 +53,8 @@ class TrainLoop(EpochBasedTrainLoop):
             if last and runner.optim_wrapper.steps == steps:
                 raise runner.optim_wrapper.diverged()
             row = {"epoch": self._epoch, "lr": runner.optim_wrapper.get_lr()["lr"][0], **self._means(self._rows)}
-            if runner.val_loop is not None and (last or self._epoch % self.val_interval == 0):
+            due = self._epoch >= self.val_begin and self._epoch % self.val_interval == 0
+            if runner.val_loop is not None and (last or (due and runner.optim_wrapper.healthy)):
                 row |= {name.rpartition("/")[2]: value for name, value in runner.val_loop.run().items()}
             self.history.append({**row, "minutes": (time.monotonic() - start) / 60})
             runner.call_hook("after_epoch_end")
@@ -138,15 +141,27 @@ def _detect_and_score(loop: Any, mode: str) -> dict[str, float]:
     return metrics
 
 
+@contextmanager
+def _untuned() -> Iterator[None]:
+    """cuDNN's trials pay off on training's one shape, and not on the many shapes that each come a few times here."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 class DetectorValLoop(ValLoop):
     """Validation on the files of an `AerialDataset`."""
 
     def run(self) -> dict[str, float]:
-        return _detect_and_score(self, "val")
+        with _untuned():
+            return _detect_and_score(self, "val")
 
 
 class DetectorTestLoop(TestLoop):
     """Testing on the files of an `AerialDataset`."""
 
     def run(self) -> dict[str, float]:
-        return _detect_and_score(self, "test")
+        with _untuned():
+            return _detect_and_score(self, "test")

@@ -142,6 +142,11 @@ class SummingOptimWrapper(OptimWrapper):
     def zero_grad(self) -> None:
         self.flat_gradient.zero_()
 
+    @property
+    def healthy(self) -> bool:
+        """Whether the latest step was finite. One overflow is how a float16 scale finds its level."""
+        return self.failures <= self.scaler.is_enabled()
+
     def diverged(self) -> UserError:
         return UserError(
             f"The loss or its gradient was not finite for {self.failures} steps in a row, so training stopped. The "
@@ -158,11 +163,11 @@ class SummingOptimWrapper(OptimWrapper):
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state_dict()["state"]
-        return {"state": state, "scaler": self.scaler.state_dict(), "steps": self.steps, "failures": self.failures}
+        return {"state": state, "scaler": self.scaler.state_dict(), "steps": self.steps}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what training has gathered. The settings stay the config's, so a run can resume more gently."""
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state_dict["state"]})
         if state_dict["scaler"]:
             self.scaler.load_state_dict(state_dict["scaler"])
-        self.steps, self.failures = state_dict["steps"], state_dict["failures"]
+        self.steps = state_dict["steps"]

@@ -9,6 +9,7 @@ from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from sora_det.common.errors import UserError
 from sora_det.engine.optimizer import NOMINAL_BATCH
 
 MIN_WARMUP = 100
@@ -44,6 +45,11 @@ class ScheduleHook(Hook):
         self.warmup_bias_lr, self.warmup_momentum = warmup_bias_lr, warmup_momentum
 
     def before_train(self, runner: Runner) -> None:
+        if runner.param_schedulers:
+            raise UserError(
+                "param_scheduler cannot be used beside ScheduleHook. Change default_hooks.param_scheduler, "
+                "or replace it with ParamSchedulerHook, which also turns accumulation off."
+            )
         loader, wrapper = runner.train_dataloader, runner.optim_wrapper
         images = loader.batch_size * get_world_size()
         self._accumulation = max(1, round(wrapper.images_per_step / images))

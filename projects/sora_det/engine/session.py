@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from itertools import count
+from pathlib import Path
 
 import torch
 from mmengine.config import Config
@@ -16,6 +18,7 @@ from torch import distributed
 
 from sora_det.common.errors import UserError
 from sora_det.compat.launch import join_processes, read_launcher, use_device
+from sora_det.engine.config import RESOLVED, config_name
 from sora_det.models.precision import choose_device
 
 _runners = count()
@@ -26,8 +29,11 @@ def processes(config: Config, launcher: str, device: str | None) -> Iterator[tor
     """Choose this process's device and, if a launcher started several processes, join them."""
     local_rank, world_size = read_launcher(launcher)
     chosen = choose_device(device)
-    if world_size > 1 and chosen.type == "cuda" and torch.cuda.device_count() > 1:
-        chosen = choose_device(f"cuda:{local_rank}")
+    if world_size > 1 and chosen.type == "cuda":
+        gpus, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if here > gpus:
+            raise UserError(f"{here} processes were started on a machine with {gpus} GPUs. Start one per GPU.")
+        chosen = choose_device(f"cuda:{local_rank if gpus > 1 else 0}")  # Slurm may show each task only its own
     use_device(chosen)
     config.launcher = "pytorch" if world_size > 1 else "none"
     if world_size == 1 or distributed.is_initialized():
@@ -45,6 +51,15 @@ def console(*, verbose: bool) -> AbstractContextManager[object]:
     return nullcontext() if verbose else redirect_stdout(io.StringIO())
 
 
+@contextmanager
+def building(config: Config) -> Iterator[None]:
+    """Around building what a config describes: turns its mistakes into one message."""
+    try:
+        yield
+    except (TypeError, ValueError, KeyError) as error:
+        raise UserError(f"{config.filename}: cannot be built ({error}). Correct the config or its options.") from error
+
+
 def build_runner(config: Config, *, verbose: bool) -> Runner:
     """Unless `verbose`, mmengine's long account of itself goes to its log file only."""
     # mmengine keeps loggers and visualizers by name, so a second run would write into the first one's folder.
@@ -52,11 +67,11 @@ def build_runner(config: Config, *, verbose: bool) -> Runner:
         config.experiment_name = f"{config.get('experiment_name', 'run')}_{number}"
         if config.get("visualizer"):
             config.visualizer.name = f"visualizer_{number}"
-    try:
-        with console(verbose=verbose):
-            runner = Runner.from_cfg(config)
-    except (TypeError, ValueError, KeyError) as error:
-        raise UserError(f"{config.filename}: cannot be built ({error}). Correct the config or its options.") from error
+    source = Path(config.filename or "")
+    if source.is_file() and source.parent.resolve() == Path(config.work_dir).resolve():
+        object.__setattr__(config, "_filename", str(source.with_name(f"{config_name(config)}{RESOLVED}.py")))
+    with building(config), console(verbose=verbose):
+        runner = Runner.from_cfg(config)
     for handler in runner.logger.handlers:
         if type(handler) is logging.StreamHandler and not verbose:
             handler.setStream(sys.stderr)

@@ -16,7 +16,8 @@ _SECTIONS = ("model", "train_dataloader", "train_cfg", "optim_wrapper", "default
 def describe_run(config: Config) -> dict[str, Any]:
     """Plain values under dotted keys, as `--cfg-options` spells them."""
     sections = {name: plain(config.get(name)) for name in _SECTIONS}
-    return {**dict(_flatten(sections, "")), "processes": get_world_size()}
+    settings = {key: value for key, value in _flatten(sections, "") if key != "default_hooks.checkpoint.given"}
+    return {**settings, "processes": get_world_size()}
 
 
 def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:

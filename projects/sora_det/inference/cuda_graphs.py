@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Pass = Callable[[Tensor], Tensor]
 
 MAX_SHAPES = 32
@@ -45,26 +47,38 @@ class GraphCache:
 
     def _capture(self, work: Pass, slot: Tensor) -> Pass:
         # Graphs may share their memory, because each one's result is copied out before the next one runs.
-        shared = next((entry.replay for entry in self._entries.values() if entry.replay), None)
-        return _Graph(work, slot, shared.graph.pool() if isinstance(shared, _Graph) else None)
-
-
-class _Graph:
-    def __init__(self, work: Pass, slot: Tensor, pool: Any) -> None:
-        self._slot = slot
+        # Freed memory is reused only on the stream that freed it.
+        shared = next((entry.replay for entry in self._entries.values() if isinstance(entry.replay, _Graph)), None)
         with torch.cuda.device(slot.device):
-            self.graph = torch.cuda.CUDAGraph()
-            stream = torch.cuda.Stream()
-            # Libraries set themselves up per thread and stream, which they may not do during a capture.
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                work(slot)
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(self.graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                self._result = work(slot)
+            stream, pool = (shared.stream, shared.graph.pool()) if shared else (torch.cuda.Stream(), None)
+            return _Graph(slot, stream, *capture(lambda: work(slot), stream, pool))
+
+
+def capture(work: Callable[[], T], stream: Any, pool: Any = None) -> tuple[Any, T]:
+    """A graph of `work`, and the result that each replay overwrites.
+
+    It is rehearsed first, since libraries set themselves up per thread and stream, and may not during a capture.
+    """
+    gc.collect()  # collecting an old graph in the middle would end the capture
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as a loader's and NCCL's, go on calling CUDA meanwhile.
+    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+        return graph, work()
+
+
+@dataclass
+class _Graph:
+    slot: Tensor
+    stream: Any
+    graph: Any
+    result: Tensor
 
     def __call__(self, batch: Tensor) -> Tensor:
-        with torch.cuda.device(self._slot.device):
-            self._slot.copy_(batch, non_blocking=True)
+        with torch.cuda.device(self.slot.device):
+            self.slot.copy_(batch, non_blocking=True)
             self.graph.replay()
-        return self._result
+        return self.result

@@ -86,7 +86,7 @@ class TorchRuntime:
         np.stack(images, out=batch.numpy())
 
         def prepare() -> partial[Tensor]:
-            return partial(self._whole_pass, DeviceResize(images[0].shape[:2], shape).to(self._device), limit)
+            return partial(_whole_pass, self._network, DeviceResize(images[0].shape[:2], shape).to(self._device), limit)
 
         try:
             with _gpu_turn:
@@ -94,13 +94,15 @@ class TorchRuntime:
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU has too little free memory for {len(images)} inputs of {shape[1]} x {shape[0]} px. "
-                "Lower --batch, --size or --tile."
+                "Lower --batch (in training: default_hooks.deploy.batch), --size or --tile."
             ) from error
         return _by_image(Candidates(rows[..., :4], rows[..., 4], rows[..., 5].long()))
 
-    def _whole_pass(self, fit: DeviceResize, limit: int, batch: Tensor) -> Tensor:
-        boxes, scores, labels = self._network.candidates(fit(batch), limit)
-        return torch.cat([boxes, scores[..., None], labels[..., None].float()], -1)
+
+def _whole_pass(network: Network, fit: DeviceResize, limit: int, batch: Tensor) -> Tensor:
+    """Not a method: the runtime's cache holds it, and a cycle would keep the GPU's memory after the runtime is gone."""
+    boxes, scores, labels = network.candidates(fit(batch), limit)
+    return torch.cat([boxes, scores[..., None], labels[..., None].float()], -1)
 
 
 def choose_dtype(precision: str | None, device: torch.device, low_is_safe: bool = True) -> torch.dtype:

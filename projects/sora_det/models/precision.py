@@ -8,9 +8,9 @@ from sora_det.common.errors import UserError
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device; by default a GPU if there is one."""
+    """The named device; by default a GPU if there is one. A GPU always has its index."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = (f"cuda:{name}" if str(name).isdecimal() else str(name)).partition(":")
     if kind == "cpu" and not index:
         return torch.device("cpu")

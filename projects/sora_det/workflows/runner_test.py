@@ -52,9 +52,13 @@ def test_with_runner(
             cfg.test_dataloader.dataset.split = split
         if protocol is not None:
             cfg.test_evaluator.protocol = protocol
+        for key in cfg_options or {}:
+            if key.startswith("model.") and key not in ("model.size", "model.score_thr"):
+                raise UserError(f"--cfg-options {key}: the model is the one that the weights describe. Leave it out.")
         if "model.size" in (cfg_options or {}):
             options["size"] = options.get("size") or cfg.model.size
-        cfg.model = {"type": cfg.model.type, "classes": members[0].spec.classes, **members[0].spec.architecture}
+        kept = {key: cfg.model[key] for key in ("type", "score_thr") if key in cfg.model}
+        cfg.model = {**kept, "classes": members[0].spec.classes, **members[0].spec.architecture}
         cfg.default_hooks.deploy.update({key: value for key, value in options.items() if value})
         cfg.update(work_dir=str(folder), load_from=str(members[0].path), resume=False)
         runner = build_runner(cfg, verbose=False)

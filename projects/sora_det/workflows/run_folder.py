@@ -1,0 +1,106 @@
+"""A training run's folder: choosing it, keeping others out of it, and going on from its checkpoint."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from mmengine.dist import all_gather_object, is_main_process
+
+from sora_det.common.errors import UserError
+from sora_det.common.files import free_name
+from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
+from sora_det.engine.reporting import HISTORY
+from sora_det.models.weights import load_checkpoint
+
+logger = logging.getLogger("sora_det")
+
+Resume = bool | str | Path
+
+
+def choose_folder(config_name: str, named: str | Path | None, resume: Resume) -> Path:
+    """Without a name, a new run gets the next free number, and a resumed one has the newest checkpoint."""
+    if named:
+        return Path(named)
+    if not isinstance(resume, bool) and Path(resume).name == CHECKPOINT:
+        return Path(resume).parent
+    pattern = re.compile(rf"{re.escape(config_name)}(_\d+)?")
+    earlier = [path for path in Path("work_dirs").glob(f"*/{CHECKPOINT}") if pattern.fullmatch(path.parent.name)]
+    if resume is True and earlier:
+        return max(earlier, key=lambda path: path.stat().st_mtime_ns).parent
+    return free_name(Path("work_dirs", config_name))
+
+
+def find_checkpoint(folder: Path, resume: Resume) -> Path | None:
+    """What to resume from, if anything. A folder's earlier results are never trained over."""
+    own = folder / CHECKPOINT
+    checkpoint = own if resume is True else Path(resume) if resume else None
+    if resume is True and not own.exists():
+        # The history follows the first checkpoint. Weights without either are from an epoch that never ended.
+        if (folder / HISTORY).exists():
+            raise UserError(f"{folder}: holds an earlier run, but not its {CHECKPOINT}. Choose another --work-dir.")
+        logger.info("%s has no checkpoint yet, so training starts from the beginning.", folder)
+        return None
+    if checkpoint is not None and not checkpoint.is_file():
+        raise UserError(f"{checkpoint}: no such checkpoint. Give the {CHECKPOINT} of a run.")
+    taken = any((folder / name).exists() for name in (CHECKPOINT, BEST, LAST))
+    if taken and not (checkpoint and own.exists() and checkpoint.samefile(own)):
+        raise UserError(f"{folder}: holds an earlier run. Add --resume to go on with it, or choose another --work-dir.")
+    return checkpoint
+
+
+def recall(checkpoint: Path | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], str | None, list[str] | None]:
+    """The options that a checkpoint's run was given, under these new ones; its data; and its classes in order."""
+    stored = load_checkpoint(checkpoint) if checkpoint else {}
+    if len(set(all_gather_object(stored.get("meta", {}).get("iter")))) > 1:
+        raise UserError(f"{CHECKPOINT}: is not the same on every machine. Put the --work-dir on a disk that all share.")
+    training = stored.get("training", {})
+    given = json.loads(training.get("given", "{}"))
+    earlier = {key: value for key, value in given.get("options", {}).items() if key not in options}
+    for key, value in earlier.items():
+        if not _inert(key, value):
+            raise UserError(
+                f"{checkpoint}: its run had the option {key}={value}, which a file is not trusted to set. "
+                "Give it again with --cfg-options."
+            )
+    return {**earlier, **options}, given.get("data"), training.get("settings", {}).get("model.classes")
+
+
+def _inert(key: str, value: Any) -> bool:
+    """Whether an option is only numbers and bare words. mmengine imports and calls any `type` that it does not know."""
+    if isinstance(value, Mapping):
+        return all(_inert(str(name), item) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(_inert(key, item) for item in value)
+    if isinstance(value, str):
+        names_code = key.endswith(("type", "constructor", "scope", "_scope_"))
+        return bool(re.fullmatch(r"[\w-]*", value)) and not (names_code and value and find_spec(value))
+    return True
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keep a second run out of the folder, and clear away what a killed one was in the middle of writing."""
+    if not is_main_process():
+        yield
+        return
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"{folder}: another run is training here. Stop it, or choose another --work-dir.") from error
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written ({error.strerror}). Choose another --work-dir.") from error
+    try:
+        for leftover in folder.glob(".*.????????.part*"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
