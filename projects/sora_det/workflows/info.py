@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from sora_det.common.errors import UserError
 from sora_det.inference.exported import export_file
 from sora_det.inference.runtime import load_model, measure_model
 
@@ -19,13 +18,12 @@ def describe(source: str | Path | None = None) -> dict[str, Any]:
         from mmdet.registry import MODELS
 
         from sora_det.engine.config import load_config
+        from sora_det.engine.session import building
         from sora_det.models.size import measure
 
         config = load_config(source)
-        try:
+        with building(config):
             model = MODELS.build(config.model)
-        except (TypeError, ValueError, KeyError) as error:
-            raise UserError(f"{config.filename}: its model cannot be built ({error}). Correct it.") from error
         sizes, spec = measure(model.network), model.spec
     return {**sizes, "size": spec.preprocessing.size, "classes": list(spec.classes)}
 
