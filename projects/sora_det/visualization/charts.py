@@ -34,7 +34,7 @@ def line_chart(
     """Ticks and points in the chart's own pixels. `span` fixes both axes from 0; otherwise x is in whole numbers."""
     xs, ys = (np.concatenate([getattr(line, axis) for line in lines]) for axis in ("xs", "ys"))
     x_range = (0, span) if span else (xs.min(), max(xs.max(), xs.min() + 1))
-    x_ticks = [tick for tick in ticks(*x_range, least_step=1) if x_range[0] <= tick <= x_range[1]]
+    x_ticks = [tick for tick in ticks(x_range[0], x_range[1], least_step=1) if x_range[0] <= tick <= x_range[1]]
     y_ticks = ticks(0 if from_zero or span else ys.min(), span or ys.max())
 
     def across(values: Any) -> list[float]:
@@ -99,5 +99,5 @@ def precision_chart(scores: Scores) -> dict[str, Any]:
         for name, style in zip(names, styles, strict=True)
     ]
     if len(lines) > 1:
-        lines.insert(0, Line("plain mean", 100 * RECALLS, np.mean([line.ys for line in lines], axis=0), "mean"))
+        lines.insert(0, Line("plain mean", 100 * RECALLS, np.array([line.ys for line in lines]).mean(axis=0), "mean"))
     return line_chart("Precision at IoU 0.5, %, and each class's AP50", "recall, %", lines, span=100)
