@@ -153,3 +153,11 @@ def test_a_video_opens_no_other_file_or_address(tmp_path, finder, server):
         with pytest.raises(UserError):
             next(detect_video(Detector(), address))
     assert len(list(detect_video(Detector(), f"http://{server.address}/remote.m3u8"))) == 20
+
+
+def test_tags_that_are_not_utf8_are_no_error(tmp_path, finder):
+    video = slide(tmp_path / "a.mp4")
+    content = video.read_bytes()
+    assert b"Lavf" in content and b"VideoHandler" in content
+    video.write_bytes(content.replace(b"Lavf", b"L\xe4\xff\xfe").replace(b"VideoHandler", b"Vid\xe9oHandle\xff"))
+    assert len(list(detect_video(Detector(), video))) == 20

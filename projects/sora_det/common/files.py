@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,9 +32,9 @@ def atomic_path(path: str | Path, *, durable: bool = False) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(
-            f"{path}: cannot be written ({error.strerror or error}). Free some space or choose another folder."
-        ) from error
+        cause = "a file has the name of its folder" if isinstance(error, FileExistsError) else error.strerror or error
+        fix = "Free some space or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise UserError(f"{path}: cannot be written ({cause}). {fix} another folder.") from error
 
 
 def write_file(path: str | Path, content: str | bytes, *, durable: bool = False) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -36,6 +37,9 @@ _PROTOCOLS_AND_FORMATS = {
 _MISSING_SECONDS = 0.5
 _TIME_BASE = Fraction(1, 90000)
 _log = logging.getLogger("sora_det")
+
+# Cameras write tags in any encoding. Before version 19, PyAV has to be told not to fail on them.
+_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class Video:
@@ -139,7 +143,7 @@ def _open(location: str) -> av.container.InputContainer:
         fix = "Replace or remove the file."
     options |= {"protocol_whitelist": protocols, "format_whitelist": formats}
     try:
-        return av.open(target, container_options=options, timeout=timeout, metadata_errors="ignore")
+        return av.open(target, container_options=options, timeout=timeout, **_LENIENT_METADATA)
     except av.FFmpegError as error:
         # The error holds the whole address, with any password.
         raise UserError(f"{public_name(location)}: cannot be opened as video ({_cause(error)}). {fix}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from sora_det.datasets.annotations import fold
 from sora_det.models.network import Network
 from sora_det.models.weights import Weights, check_fit
 
@@ -15,8 +16,8 @@ def adopt_weights(network: Network, classes: Sequence[str], source: Weights) -> 
     """Load `source` into `network`. Only the class layers may differ; a class that both know keeps its output."""
     fresh, state = network.state_dict(), dict(source.state)
     if tuple(classes) != source.spec.classes:
-        known = {name.casefold(): index for index, name in enumerate(source.spec.classes)}
-        shared = {new: known[name.casefold()] for new, name in enumerate(classes) if name.casefold() in known}
+        known = {fold(name): index for index, name in enumerate(source.spec.classes)}
+        shared = {new: known[fold(name)] for new, name in enumerate(classes) if fold(name) in known}
         layers = tuple(f"{name}." for name in network.class_layers(state))
         outputs = tuple(f"{name}." for name in network.class_layers(fresh))
         for name in (name for name in fresh if name.startswith(layers) and name in state):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sora_det.common.errors import UserError
+from sora_det.datasets.annotations import fold
 from sora_det.models.backbones import Composite, Stages
 from sora_det.models.layouts import to_our_names
 from sora_det.models.necks import Pyramid
@@ -61,7 +62,7 @@ def transfer_weights(network: Network, source: str | Path, classes: Sequence[str
     theirs, their_classes = read_source(source)
     ours = network.state_dict()
     class_layers = network.class_layers(ours)
-    other_classes = classes and their_classes and [*map(str.casefold, classes)] != [*map(str.casefold, their_classes)]
+    other_classes = classes and their_classes and [*map(fold, classes)] != [*map(fold, their_classes)]
     chosen: dict[str, Tensor] = {}
     copied, fresh = {}, {}
     for name, block in _blocks(network, "", class_layers):

@@ -28,7 +28,7 @@ Resume = bool | str | Path
 def choose_folder(config_name: str, named: str | Path | None, resume: Resume) -> Path:
     """Without a name, a new run gets the next free number, and a resumed one has the newest checkpoint."""
     if named:
-        return Path(named)
+        return Path(named).expanduser()
     if not isinstance(resume, bool) and Path(resume).name == CHECKPOINT:
         return Path(resume).parent
     pattern = re.compile(rf"{re.escape(config_name)}(_\d+)?")

@@ -15,7 +15,7 @@ from sora_det.common.files import free_name
 from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.common.spec import BUNDLED
-from sora_det.datasets.annotations import Split
+from sora_det.datasets.annotations import Split, fold
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.deploy.conversions import for_runtime
 from sora_det.evaluation.protocols import score
@@ -65,9 +65,9 @@ def test(
 
 def check_classes(members: Sequence[Model], split: Split) -> None:
     """Say before any image is read that weights and data have no class in common."""
-    wanted = {name.casefold() for name in split.classes}
+    wanted = {fold(name) for name in split.classes}
     for member in members:
-        if wanted and not wanted & {name.casefold() for name in member.spec.classes}:
+        if wanted and not wanted & {fold(name) for name in member.spec.classes}:
             raise UserError(
                 f"{member.path}: knows {', '.join(member.spec.classes)}, but the data has "
                 f"{', '.join(split.classes)}. Fine-tune it on this data first: sora-det train CONFIG --weights."
@@ -78,6 +78,7 @@ def output_folder(out: str | Path | None) -> Path:
     """`out`, unless a training run's report is there; by default the next free `runs/test_N`."""
     if out is None:
         return free_name(Path("runs", "test"))
+    out = Path(out).expanduser()
     if Path(out, FILE_NAME).exists() and "epoch" in read_record(out)["extra"]:
         return Path(out, "test")
     return Path(out)
@@ -116,7 +117,7 @@ def conclude(
     )
     logger.info("Wrote %s.", ", ".join(map(str, [*written, report])))
     if show_dir is not None:
-        _draw(Path(show_dir), split, detections)
+        _draw(Path(show_dir).expanduser(), split, detections)
 
 
 def _latency(detector: Detector, path: str) -> float:
