@@ -39,11 +39,14 @@ def test_the_graph_alone_takes_raw_images_to_the_boxes_of_the_weights(exports, n
 
 
 def test_openvinos_default_precision_does_not_move_pixels_or_boxes(tmp_path):
-    path = export(crowd_weights(tmp_path / "w.safetensors"), "openvino", tmp_path / "m.xml").path
-    boxes, scores, _ = run_alone(path, cv2.resize(scene(), (3968, 2976))[None])
-    cells = boxes[0] / (4 * 31)
+    path = export(crowd_weights(tmp_path / "w.safetensors"), "openvino", tmp_path / "m.xml", frame=(672, 896)).path
+    boxes, scores, _ = run_alone(path, cv2.resize(scene(), (896, 672))[None])
+    cells = boxes[0] / (4 * 7)
     assert (scores > 0.5).sum() == 500
-    np.testing.assert_allclose(cells, cells.round(), atol=0.5 / (4 * 31))
+    np.testing.assert_allclose(cells, cells.round(), atol=0.1 / (4 * 7))
+    with pytest.raises(RuntimeError, match="shape"):
+        run_alone(path, scene()[None])
+    assert Detector(path)(scene()).names == ["car"] * 500
 
 
 def test_the_graph_resizes_as_opencv_does(exports):
@@ -64,9 +67,9 @@ def test_the_graph_resizes_as_opencv_does(exports):
         np.testing.assert_allclose(canvas, to_canvas([image], fitted_shape(shape, SIZE)), atol=1, err_msg=str(shape))
 
 
-@pytest.mark.parametrize(("to", "name"), [("onnx", "m.onnx"), ("openvino", "m.xml"), ("tensorrt", "t.onnx")])
-def test_hundreds_of_one_class_survive_a_static_export(tmp_path, to, name, capsys):
-    weights, path = crowd_weights(tmp_path / "w.safetensors"), tmp_path / name
+@pytest.mark.parametrize("to", ["onnx", "tensorrt"])
+def test_hundreds_of_one_class_survive_a_static_export(tmp_path, to, capsys):
+    weights, path = crowd_weights(tmp_path / "w.safetensors"), tmp_path / "m.onnx"
     assert main(["export", str(weights), "--to", to, "--out", str(path), "--static", "256x192", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["path"] == str(path)
     image = scene((192, 256))
@@ -74,7 +77,7 @@ def test_hundreds_of_one_class_survive_a_static_export(tmp_path, to, name, capsy
     assert ((scores > 0.5) & (labels == 0)).sum() == 500
     with pytest.raises(Exception, match=r"(?i)dimension|shape"):
         run_alone(path, scene()[None])
-    assert Detector(path)(scene()).names == ["car"] * 500
+    assert Detector(path, runtime="onnxruntime")(scene()).names == ["car"] * 500
 
 
 def test_without_nms_the_graph_ends_at_the_candidates(narrow_weights, tmp_path):
@@ -83,7 +86,9 @@ def test_without_nms_the_graph_ends_at_the_candidates(narrow_weights, tmp_path):
     _, scores, _ = run_alone(path, np.stack([scene((48, 64))] * 2))
     assert scores.shape == (2, 10_000)
     assert 500 < (scores[0] > 0).sum() <= 3 * (16**2 + 8**2 + 4**2 + 2**2)
-    assert_alike(Detector(narrow_weights, size=64, **EXACT)(scene()), Detector(path, **EXACT)(scene()))
+    assert_alike(
+        Detector(narrow_weights, size=64, **EXACT)(scene()), Detector(path, runtime="onnxruntime", **EXACT)(scene())
+    )
 
 
 @pytest.mark.parametrize(("to", "name"), [("tensorrt", "m.onnx"), ("openvino", "m.xml")])

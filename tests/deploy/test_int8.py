@@ -54,13 +54,13 @@ def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, t
 
 
 def test_the_command_prints_both_scores(narrow_weights, scenes, tmp_path, capsys):
-    arguments = ["--to", "onnx", "--out", tmp_path / "m.onnx", "--int8", scenes, "--json"]
+    arguments = ["--to", "openvino", "--out", tmp_path / "m.xml", "--int8", scenes, "--json"]
     assert main(list(map(str, ["export", narrow_weights, *arguments]))) == 0
     printed = json.loads(capsys.readouterr().out)
-    assert main(list(map(str, ["test", tmp_path / "m.onnx", "--data", scenes, "--out", tmp_path, "--json"]))) == 0
+    assert main(list(map(str, ["test", tmp_path / "m.xml", "--data", scenes, "--out", tmp_path, "--json"]))) == 0
     assert json.loads(capsys.readouterr().out)["AP50"] == printed["int8"]["AP50"]
     assert abs(printed["float"]["AP"] - printed["int8"]["AP"]) <= 0.7
-    assert "QuantizeLinear" in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+    assert b"FakeQuantize" in (tmp_path / "m.xml").read_bytes()
 
 
 def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scenes, tmp_path, monkeypatch):

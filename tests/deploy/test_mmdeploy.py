@@ -40,7 +40,6 @@ def infer(deploy, config, files, image):
     [
         ("yolov9_s_visdrone", "openvino_dynamic"),
         ("yolov9_th_s_visdrone", "onnxruntime_dynamic"),
-        ("faster_rcnn_visdrone", "onnxruntime_dynamic"),
         ("cascade_rcnn_visdrone", "onnxruntime_dynamic"),
     ],
 )

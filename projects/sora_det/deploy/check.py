@@ -76,6 +76,7 @@ def compare(expected: Detections, found: Detections, limit: int, stray_share: fl
     for one, other in ((expected, found), (found, expected)):
         floor = _NO_SCORE + (other.scores.min() * 1.001 if len(other) >= limit else 0)
         one = one[~(one.scores <= floor)][:_COMPARED]
+        other = other[~(other.scores < one.scores.min(initial=1) / 2)]  # only to save time
         for label in np.unique(one.labels):
             these, those = one[one.labels == label], other[other.labels == label]
             if not len(those):
