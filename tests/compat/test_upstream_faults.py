@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -29,10 +28,10 @@ def test_our_ext_module_gives_nms_and_names_what_it_lacks():
         box_iou_rotated(torch.ones(1, 5), torch.ones(1, 5))
 
 
-@pytest.mark.skipif(find_spec("pkg_resources") is not None, reason="this setuptools still has pkg_resources")
-def test_config_bases_in_a_package_need_pkg_resources():
+def test_config_bases_in_a_package_need_pkg_resources(monkeypatch):
     from mmengine.utils import get_installed_path
 
+    monkeypatch.setitem(sys.modules, "pkg_resources", None)  # as with setuptools 82 and later
     with pytest.raises(ModuleNotFoundError, match="pkg_resources"):
         get_installed_path("mmdet")
 

@@ -1,5 +1,7 @@
 """MMDetection's own entry points, with our configs, weights and parts."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -66,7 +68,8 @@ def test_a_checkpoint_cannot_make_the_runner_execute_a_config(run, unbroken, tmp
     assert not (tmp_path / "ran").exists()
 
 
-def test_our_parts_mix_into_an_ordinary_config(scenes, tmp_path):
+def test_our_parts_mix_into_an_ordinary_config(scenes, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pkg_resources", None)  # as with setuptools 82 and later
     (tmp_path / "mixed.py").write_text(f"""
 _base_ = "mmdet::_base_/default_runtime.py"
 custom_imports = dict(imports=["sora_det.registry"])
