@@ -20,7 +20,7 @@ _MOTION_SIDE = 480
 def check_tracker() -> None:
     """Raise unless the tracker is installed."""
     if find_spec("trackers") is None:
-        raise UserError("Tracking needs the `trackers` package. Install it with: pip install 'sora-det[track]'")
+        raise UserError("Tracking needs the `trackers` package. Install it with: pip install 'trackers>=2.6,<3'")
 
 
 class Tracker:
