@@ -1,4 +1,4 @@
-"""ONNX Runtime, for one 640 x 640 input. The other deploy configs start from this one."""
+"""ONNX Runtime, for one square input of the model's size. The other deploy configs start from this one."""
 
 onnx_config = dict(
     type="onnx",
@@ -7,7 +7,7 @@ onnx_config = dict(
     keep_initializers_as_inputs=False,
     input_names=["input"],
     output_names=["dets", "labels"],
-    input_shape=(640, 640),  # width and height; multiples of 32
+    input_shape=None,  # or another width and height, both multiples of 32
 )
 # The NMS threshold and the number of boxes are the model's own.
 codebase_config = dict(

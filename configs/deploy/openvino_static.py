@@ -1,4 +1,4 @@
-"""OpenVINO, for one 640 x 640 input."""
+"""OpenVINO, for one square input of the model's size."""
 
 _base_ = ["./onnxruntime_static.py"]
 

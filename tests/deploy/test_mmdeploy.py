@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -11,7 +12,7 @@ import torch
 from mmdeploy.apis import inference_model, torch2onnx
 from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
 
-from deploy_cases import SIZE, assert_found, crowd_weights, scene, write_weights
+from deploy_cases import NARROW_SPEC, SIZE, assert_found, crowd_weights, scene, write_weights
 from predict_cases import save_photo
 from sora_det import Detector, UserError
 from sora_det.common.spec import ModelSpec, Preprocessing
@@ -76,11 +77,59 @@ def test_the_tensorrt_configs_give_a_graph_within_its_limits(deploy, narrow_weig
     assert [output.name for output in model.graph.output] == ["dets", "labels"]
 
 
+def test_two_static_models_in_one_folder_each_keep_their_own_size(narrow_weights, photo, tmp_path):
+    small = write_weights(
+        tmp_path / "small.safetensors", ModelSpec(NARROW_SPEC.architecture, ("a",), Preprocessing(64))
+    )
+    first = convert("openvino_static", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path)
+    second = convert("onnxruntime_static", "sora_det_visdrone", small, photo, work_dir=tmp_path)
+    assert [side.dim_value for side in onnx.load(second[0]).graph.input[0].type.tensor_type.shape.dim] == [1, 3, 64, 64]
+    square = scene((200, 200))
+    wanted = Detector(narrow_weights, precision="float32", conf=0.001, tile="off")(square)
+    assert_found(wanted, *infer("openvino_static", "sora_det_visdrone", first, square[..., ::-1]))
+
+
+def test_tensorrt_is_asked_for_the_models_size_and_version_10_is_refused(narrow_weights, photo, tmp_path, monkeypatch):
+    def build(_backend, _graphs, _folder, deploy, **_):
+        raise InterruptedError(deploy.backend_config.model_inputs[0].input_shapes.input)
+
+    arguments = "tensorrt_static", "sora_det_visdrone", narrow_weights, photo
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserError, match="sees 0 GPUs"):
+        convert(*arguments, work_dir=tmp_path, device="cuda:0")
+    monkeypatch.setattr("sora_det.workflows.mmdeploy.choose_device", torch.device)
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(UserError, match="needs onnxruntime-gpu"):
+        convert("onnxruntime_static", *arguments[1:], work_dir=tmp_path, device="cuda:0")
+    monkeypatch.setattr("mmdeploy.backend.tensorrt.TensorRTManager.is_available", lambda: True)
+    monkeypatch.setattr("mmdeploy.apis.utils.to_backend", build)
+    monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(ICudaEngine=(engine := SimpleNamespace())))
+    with pytest.raises(UserError, match="TensorRT 10 removed"):
+        convert(*arguments, work_dir=tmp_path, device="cuda:0")
+    engine.get_binding_index = None
+    with pytest.raises(InterruptedError) as stopped:
+        convert(*arguments, work_dir=tmp_path, device="cuda:0")
+    assert [tuple(shape) for shape in stopped.value.args[0].values()] == [(1, 3, SIZE, SIZE)] * 3
+
+
 def test_a_conversion_that_differs_leaves_nothing(narrow_weights, photo, tmp_path, monkeypatch):
     monkeypatch.setattr("sora_det.deploy.graph.NMS_FLOOR", 0.9)
     with pytest.raises(UserError, match="differs from"):
         convert("onnxruntime_dynamic", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_check_without_boxes_claims_no_agreement(narrow_weights, photo, tmp_path, monkeypatch, caplog):
+    for module in ("graph", "check"):
+        monkeypatch.setattr(f"sora_det.deploy.{module}.NMS_FLOOR", 1.0)
+    caplog.set_level("INFO", "sora_det")
+    convert("onnxruntime_dynamic", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path)
+    assert "checks no box" in caplog.text and "is within" not in caplog.text
+
+
+def test_an_export_is_not_converted_again(photo):
+    with pytest.raises(UserError, match="an export already"):
+        convert("onnxruntime_dynamic", "sora_det_visdrone", "model.onnx", photo)
 
 
 def test_the_upstream_faults_are_still_there():

@@ -16,14 +16,14 @@ import torchvision  # noqa: F401  (RoIAlign would import it in the middle of the
 from mmdeploy.codebase.mmdet.deploy.object_detection import MMDET_TASK, ObjectDetection
 from mmdeploy.codebase.mmdet.deploy.object_detection_model import End2EndModel
 from mmdeploy.core import FUNCTION_REWRITER
-from mmdeploy.utils import Task, get_backend, get_codebase_config, get_input_shape
+from mmdeploy.utils import Task, get_backend, get_codebase_config, get_input_shape, is_dynamic_shape
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from torch import Tensor
 
 from sora_det.common.errors import UserError
 from sora_det.common.images import read_image
-from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE, fitted_shape, resize
+from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE, fitted_shape, padded_shape, resize
 from sora_det.common.spec import ModelSpec, Preprocessing
 from sora_det.compat import mmdeploy_repairs  # noqa: F401  (registers them)
 from sora_det.compat.telemetry import silence_telemetry
@@ -31,9 +31,6 @@ from sora_det.deploy.converting import candidates_for
 from sora_det.deploy.graph import NMS_FLOOR, Detect
 from sora_det.models.fusion import fuse
 from sora_det.models.weights import load_weights
-
-SPEC_FILE = "sora_det.json"
-"""Beside the backend's files: the checkpoint's size and classes, which may not be those of its config."""
 
 _DETECTOR = "AerialDetector"
 _PREPROCESSOR = {
@@ -54,6 +51,16 @@ def aerial_detector__forward(self: Any, inputs: Tensor, *_: Any, **__: Any) -> t
     detect = Detect(self.network, self.spec, candidates_for(self.spec, get_backend(config).value), nms)
     boxes, scores, labels = detect.forward(inputs)[0]
     return torch.cat([boxes, scores[..., None]], -1), labels.int()
+
+
+def spec_file(model_file: str | Path) -> Path:
+    """Beside a backend's file: the checkpoint's size and classes, which may not be those of its config."""
+    return Path(f"{model_file}.json")
+
+
+def fixed_input(deploy_cfg: Any, size: int) -> Sequence[int] | None:
+    """A static graph's width and height: its `input_shape`, else the square that holds any image at `size`."""
+    return get_input_shape(deploy_cfg) or (None if is_dynamic_shape(deploy_cfg) else padded_shape((size, size)))
 
 
 class AerialDetection(ObjectDetection):
@@ -79,7 +86,7 @@ class AerialDetection(ObjectDetection):
         return model.eval()
 
     def build_backend_model(self, model_files: Sequence[str], *_: Any, **__: Any) -> Any:
-        if (file := Path(model_files[0]).with_name(SPEC_FILE)).is_file():
+        if (file := spec_file(model_files[0])).is_file():
             self._adopt(ModelSpec.from_json(file.read_text("utf-8"), file))
         backend = get_backend(self.deploy_cfg)
         model = _ClippingModel(backend, model_files, self.device, self.deploy_cfg, self.model_cfg, dict(_PREPROCESSOR))
@@ -90,6 +97,7 @@ class AerialDetection(ObjectDetection):
     ) -> tuple[dict[str, Any], Any]:
         """Paths or BGR arrays. With a static `input_shape` (width, height), an image shrinks further if it must."""
         data: dict[str, Any] = {"inputs": [], "data_samples": []}
+        input_shape = input_shape or fixed_input(self.deploy_cfg, self.size)
         for image in imgs if isinstance(imgs, list | tuple) else [imgs]:
             pixels = image if isinstance(image, np.ndarray) else read_image(image)[..., ::-1]
             whole = pixels.shape[:2]
@@ -117,7 +125,7 @@ class AerialDetection(ObjectDetection):
 
     def get_preprocess(self, *_: Any, **__: Any) -> list[dict[str, Any]]:
         """For mmdeploy's SDK."""
-        fixed = get_input_shape(self.deploy_cfg)
+        fixed = fixed_input(self.deploy_cfg, self.size)
         padding = {"size": list(fixed)} if fixed else {"size_divisor": PAD_MULTIPLE}
         sides = [min(side, self.size) for side in fixed or (self.size, self.size)]
         return [

@@ -16,10 +16,13 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.resize import PAD_MULTIPLE
-from sora_det.compat.telemetry import import_silently
+from sora_det.compat.telemetry import import_silently, require
 from sora_det.deploy.check import compare_end_to_end
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
+from sora_det.inference.exported import export_file
+from sora_det.inference.onnx_runtime import CUDA
+from sora_det.models.precision import choose_device
 from sora_det.models.weights import Weights, load_weights
 from sora_det.visualization.drawing import draw_detections
 from sora_det.workflows.test import SHOWN_SCORE
@@ -46,22 +49,23 @@ def convert(
     import_silently("mmdeploy")
     from mmdeploy.apis import torch2onnx
     from mmdeploy.apis.utils import to_backend
-    from mmdeploy.backend.base import get_backend_manager
     from mmdeploy.utils import get_backend, get_ir_config, get_root_logger
 
     get_root_logger().setLevel(log_level)
+    if export_file(checkpoint):
+        raise UserError(f"{checkpoint}: is an export already. Give the weights that it was made from.")
     model, deploy, weights = load_config(model_cfg), load_deploy_config(deploy_cfg), load_weights(checkpoint)
     task = import_module(_TASK)
     if not task.is_ours(model):
         raise UserError(f"{model.filename}: its model is not an AerialDetector. Use mmdeploy's own tools for it.")
     backend, name = get_backend(deploy).value, Path(get_ir_config(deploy).get("save_file", "end2end.onnx")).stem
-    if device.startswith("cuda") != (backend == "tensorrt") and backend in ("tensorrt", "openvino"):
-        raise UserError(f"--device {device}: does not suit {backend}. TensorRT takes cuda:N, and OpenVINO cpu.")
-    if device != "cpu" and not device.startswith("cuda"):
-        raise UserError(f"--device {device}: is not a device that mmdeploy runs on. Use cpu or cuda:N.")
+    device = str(choose_device(device))
+    _check_backend(deploy, backend, device)
     pictures = [read_image(path) for path in (image, *test_images)]
     model.model.size = weights.spec.preprocessing.size
-    folder = Path(work_dir)
+    if backend == "tensorrt" and (sides := task.fixed_input(deploy, model.model.size)):
+        _fix_profile(deploy, *sides)
+    folder = Path(work_dir).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         staging = tempfile.TemporaryDirectory(prefix=".deploy.", dir=folder)
@@ -73,12 +77,11 @@ def convert(
         graph = Path(scratch, f"{name}.onnx")
         if backend == "tensorrt":
             check_limits(import_silently("onnx").load(graph))
-        if not get_backend_manager(backend).is_available():
-            raise UserError(f"{deploy.filename}: needs {backend}, which is not installed. Install it, or use another.")
-        Path(scratch, task.SPEC_FILE).write_text(weights.spec.to_json(), "utf-8")
         files = to_backend(
             backend, [str(graph)], scratch, deploy, log_level=logging.getLevelName(log_level), device=device
         )
+        for model_file in (graph, files[0]):
+            task.spec_file(model_file).write_text(weights.spec.to_json(), "utf-8")
         drawings = _check_and_draw(deploy, model, files, weights, pictures, device)
         for source, drawing in zip((backend, "pytorch"), drawings, strict=True):
             write_jpeg(Path(scratch, f"output_{source}.jpg"), drawing)
@@ -116,6 +119,32 @@ def load_deploy_config(name: str | Path) -> Config:
     return config
 
 
+def _check_backend(deploy: Config, backend: str, device: str) -> None:
+    """Say before the tracing what would otherwise end in a traceback after it."""
+    from mmdeploy.backend.base import get_backend_manager
+
+    if backend in ("tensorrt", "openvino") and (device != "cpu") != (backend == "tensorrt"):
+        raise UserError(f"--device {device}: does not suit {backend}. TensorRT takes cuda:N, and OpenVINO cpu.")
+    if not get_backend_manager(backend).is_available():
+        raise UserError(f"{deploy.filename}: needs {backend}, which is not installed. Install it, or use another.")
+    if backend == "tensorrt":
+        if not hasattr(import_module("tensorrt").ICudaEngine, "get_binding_index"):
+            raise UserError(
+                f"{deploy.filename}: mmdeploy runs engines through calls that TensorRT 10 removed. Install "
+                "TensorRT 8.6, or use: sora-det export --to tensorrt"
+            )
+        if device != "cuda:0":
+            require("pycuda")
+    if backend == "onnxruntime" and device != "cpu" and CUDA not in import_silently(backend).get_available_providers():
+        raise UserError(f"--device {device}: needs onnxruntime-gpu in place of onnxruntime. Or leave --device out.")
+
+
+def _fix_profile(deploy: Config, width: int, height: int) -> None:
+    """TensorRT must be told the static graph's own sides."""
+    for shapes in deploy.backend_config.model_inputs[0]["input_shapes"].values():
+        shapes.update({name: (*shape[:2], height, width) for name, shape in shapes.items()})
+
+
 def _check_and_draw(
     deploy: Config, model: Config, files: Sequence[str], weights: Weights, pictures: Sequence[np.ndarray], device: str
 ) -> list[np.ndarray]:
@@ -141,5 +170,8 @@ def _check_and_draw(
         summary = f"{difference.pixels:.2g} px and {difference.score:.2g} in score"
         if is_float32 and not difference.is_small:
             raise UserError(f"The converted model differs from {weights.path} by {summary}, and was not written.")
-        logger.info("The converted model is within %s of the original.", summary)
+        if len(wanted):
+            logger.info("The converted model is within %s of the original.", summary)
+        else:
+            logger.warning("The original finds nothing in an image, so that checks no box. Add one with --test-img.")
     return [draw_detections(picture, each[each.scores >= SHOWN_SCORE]) for each in (found, wanted)]
