@@ -76,6 +76,7 @@ def test_bad_input_gets_one_message(tmp_path, capsys):
         ([tmp_path / "none.jpg"], "matches no file"),
         ([video], "is a video"),
         ([photo, "--weights", tmp_path / "none"], "no such weights file"),
+        ([photo, "--weights", "m.onnx", "--features"], "shows no feature maps"),
         ([photo, "--name", "a", "--name", "b"], "Give one each"),
     ]:
         assert main(["compare", *map(str, arguments), "--out", str(tmp_path / "out")]) == 2

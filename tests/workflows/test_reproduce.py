@@ -183,3 +183,10 @@ def test_every_row_names_shipped_configs_and_its_tables_parts():
     assert {name for _, row in rows for name in (row.config, row.recipe) if name} <= set(shipped)
     assert {name for name, path in shipped.items() if "_table" in path.stem} <= {row.config for _, row in rows}
     assert all(set(row.parts) <= set(table.parts) for table, row in rows)
+
+
+@pytest.mark.parametrize("table", ["th-2", "th-3"])
+def test_yolov9_saves_memory_at_1536_px_as_yolov9_th_does(tmp_path, table):
+    [row] = [row for row in paper_table(table).rows if row.recipe]
+    settings = Experiment(row, open_dataset(write_data(tmp_path / "data")), tmp_path, {}).settings
+    assert (settings["model.size"], settings["model.with_cp"]) == (1536, True)

@@ -38,7 +38,7 @@ def test_a_table_holds_the_records_figures_and_names_its_conditions(tmp_path):
     [table] = make_tables(runs, ablation=True).main
     first, second = rows(table)
     assert [first[key] for key in ("AP", "AP50", "Params (M)", "Latency (ms)")] == ["20", "40", "7", "12.5"]
-    assert [second[key] for key in ("Input (px)", "Views", "AP gain", "AP50 gain")] == ["960", "TTA", "2.5", "5"]
+    assert [second[key] for key in ("Input (px)", "Options", "AP gain", "AP50 gain")] == ["960", "TTA", "2.5", "5"]
     assert [first[key] for key in ("Protocol", "Cap", "Split", "Latency device")] == ["visdrone", "500", "val", "cpu"]
     for text in (markdown(table), latex(table)):
         for fact in ("split val", "visdrone protocol", "at most 500", "640", "device: cpu"):
@@ -208,3 +208,27 @@ def test_the_command_draws_and_prints_json_without_torch(tmp_path):
     assert [row["cells"][0] for row in printed["tables"][0]["rows"]] == ["run (a)", "run (b)"]
     pictures = {path.name for path in (tmp_path / "runs" / "table").glob("*.png")}
     assert pictures == {"parameters.png", "latency.png", "curves.png"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "epochs"),
+    [
+        ({"members": 3, "tta": True}, "ensemble of 3, TTA", ""),
+        ({"classifier": "c.safetensors", "precision": "float32"}, "classifier, float32", "2"),
+        ({"weights": "a/m.onnx"}, "exported", "2"),
+        ({"runtime": "openvino", "int8": True}, "openvino, INT8", "2"),
+    ],
+)
+def test_a_row_says_what_was_added_to_the_plain_model(tmp_path, monkeypatch, extra, options, epochs):
+    monkeypatch.chdir(tmp_path)
+    plain = write_run(tmp_path / "a", history=[{"epoch": 2}])
+    other = write_run(tmp_path / "b", extra={"weights": "a/best.safetensors", **extra})
+    table = rows(make_tables([plain, other]).main[0])
+    assert [(row["Options"], row["Epochs"]) for row in table] == [("", "2"), (options, epochs)]
+
+
+@pytest.mark.parametrize(("name", "shown"), [("run_2", "YOLOv9-s"), ("Mine", "Mine")])
+def test_a_run_keeps_its_configs_row_after_a_test_unless_it_was_named(tmp_path, name, shown):
+    run = write_run(tmp_path / "run_2", "sora_det_table4_row1_yolov9_s", history=[{"epoch": 1}], extra={"epoch": 1})
+    write_run(run / "test", name, extra={"weights": str(run / "best.safetensors")})
+    assert rows(make_tables([run], paper="sora-4").main[0])[0]["Model"] == shown

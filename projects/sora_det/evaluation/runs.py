@@ -57,6 +57,11 @@ class _Extra(msgspec.Struct):
     device: str | None = None
     tile: str | int = "off"
     tta: bool = False
+    members: int = 1
+    classifier: str | None = None
+    precision: str | None = None
+    runtime: str | None = None
+    int8: bool = False
     weights: str | None = None
 
 
@@ -107,6 +112,7 @@ class Conditions:
 class Training:
     """`curves` holds the epochs and values of `AP`, `AP50` and `loss`; `conditions` are those of validation."""
 
+    config: str
     conditions: Conditions
     epochs: int
     curves: dict[str, list[tuple[int, float]]]
@@ -119,7 +125,8 @@ class Run:
     path: its record.
     values: what is known of the scores, `size`, `epochs`, `params_fused`, `params_train`, `gflops` and `latency_ms`.
     classes: by name of a class with objects, its `AP` and `AP50`.
-    views: how it looked at an image beyond one plain pass, if it did.
+    options: how it was tested, where that is not one plain pass of one model.
+    config: what it was trained from, if nobody gave it a name.
     """
 
     name: str
@@ -128,8 +135,9 @@ class Run:
     values: dict[str, float]
     classes: dict[str, dict[str, float | None]]
     device: str | None
-    views: str
+    options: str
     training: Training | None
+    config: str | None
 
 
 def read_runs(folders: Sequence[RunSource], protocol: str | None = None) -> list[Run]:
@@ -138,7 +146,7 @@ def read_runs(folders: Sequence[RunSource], protocol: str | None = None) -> list
     for source in folders:
         name, folder = source if isinstance(source, tuple) else (None, source)
         run = _read_run(_find_record(Path(folder).expanduser()), protocol)
-        runs[name, run.path.resolve()] = replace(run, name=name or run.name)
+        runs[name, run.path.resolve()] = replace(run, name=name, config=None) if name else run
     return list(runs.values())
 
 
@@ -187,13 +195,14 @@ def _read_run(path: Path, protocol: str | None) -> Run:
             f"{path}: has scores under {' and '.join(held)}, not {protocol}. "
             f"Choose one of those with --protocol, or test the run again with --protocol {protocol}."
         )
-    training = _read_training(path.parent, extra.weights)
+    training = _read_training(path.parent, extra.weights) if extra.members == 1 else None
     values = {
         **{key: getattr(scores, key) for key in ("P", "R", "AP50", "AP75", "AP")},
         **{key: getattr(extra, key) for key in ("size", "params_fused", "params_train", "gflops", "latency_ms")},
         "epochs": training and training.epochs,
     }
-    views = [f"tile {extra.tile}"] * (extra.tile != "off") + ["TTA"] * extra.tta
+    # `test` calls a run after the folder of its weights, where training had called it after its config.
+    unnamed = extra.weights is not None and record.name == Path(extra.weights).parent.name
     return Run(
         name=record.name,
         path=path,
@@ -201,9 +210,23 @@ def _read_run(path: Path, protocol: str | None) -> Run:
         values={key: value for key, value in values.items() if value is not None},
         classes={name: {"AP": row.AP, "AP50": row.AP50} for name, row in scores.per_class.items() if row.objects},
         device=extra.device,
-        views=", ".join(views),
+        options=_options(extra),
         training=training,
+        config=training.config if training and unnamed else None,
     )
+
+
+def _options(extra: _Extra) -> str:
+    exported = Path(extra.weights or "").suffix.lower() in (".onnx", ".xml")
+    options = (
+        extra.members > 1 and f"ensemble of {extra.members}",
+        extra.tile != "off" and f"tile {extra.tile}",
+        extra.tta and "TTA",
+        extra.classifier and "classifier",
+        extra.runtime or (exported and "exported"),
+        "INT8" if extra.int8 else extra.precision,
+    )
+    return ", ".join(option for option in options if option)
 
 
 def _read_training(folder: Path, weights: str | None) -> Training | None:
@@ -226,4 +249,4 @@ def _read_training(folder: Path, weights: str | None) -> Training | None:
         key: [(row.epoch, value) for row in rows if (value := getattr(row, key)) is not None and math.isfinite(value)]
         for key in ("AP", "AP50", "loss")
     }
-    return Training(_conditions(validated, validated.scores), rows[-1].epoch, curves)
+    return Training(validated.name, _conditions(validated, validated.scores), rows[-1].epoch, curves)

@@ -22,7 +22,7 @@ class Entry:
     values: dict[str, float]
     classes: dict[str, dict[str, float | None]]
     device: str | None
-    views: str = ""
+    options: str = ""
     parts: tuple[str, ...] | None = None
 
 
@@ -70,10 +70,15 @@ _Field = tuple[Column, Callable[[Entry], Cell]]
 
 
 def in_papers_order(runs: Sequence[Run], paper: PaperTable | None) -> list[Run]:
-    """Runs that are called after a row or its config take the row's name and place. The others follow."""
+    """Runs called after a row or its config, or trained from that, take the row's name and place."""
     rows = paper.rows if paper else ()
-    ordered = [replace(run, name=row.name) for row in rows for run in runs if row.is_called(run.name)]
-    return ordered + [run for run in runs if not any(row.is_called(run.name) for row in rows)]
+
+    def place(run: Run) -> int:
+        names = (name for name in (run.name, run.config) if name)
+        return next((index for name in names for index, row in enumerate(rows) if row.is_called(name)), len(rows))
+
+    ordered = sorted(runs, key=place)
+    return [replace(run, name=rows[place(run)].name) if place(run) < len(rows) else run for run in ordered]
 
 
 def group_runs(runs: Sequence[Run], paper: PaperTable | None = None) -> list[Group]:
@@ -86,7 +91,7 @@ def group_runs(runs: Sequence[Run], paper: PaperTable | None = None) -> list[Gro
     result = []
     for conditions, members in alike.items():
         entries = [
-            Entry(shown.name, False, run.values, run.classes, run.device, run.views, parts.get(run.name))
+            Entry(shown.name, False, run.values, run.classes, run.device, run.options, parts.get(run.name))
             for run, shown in zip(members, named_apart(members), strict=True)
         ]
         result.append(Group(conditions, entries))
@@ -123,7 +128,7 @@ def comparison_table(group: Group, title: str, parts: Sequence[str] = (), baseli
     fields: list[_Field] = [
         *((Column(part), mark(part)) for part in parts),
         (Column("Input (px)", ".0f"), value("size")),
-        (Column("Views"), lambda entry: entry.views or None),
+        (Column("Options"), lambda entry: entry.options or None),
         (Column("Epochs", ".0f"), value("epochs")),
         *((Column(key, ".1f", ranked=True), value(key)) for key in ("P", "R", "AP50", "AP75", "AP")),
         *((Column(f"{key} gain", "+.1f"), gain(key)) for key in ("AP50", "AP")),
@@ -164,7 +169,7 @@ def class_table(group: Group, title: str, key: str) -> Table | None:
 
     fields: list[_Field] = [
         (Column("Input (px)", ".0f"), lambda entry: entry.values.get("size")),
-        (Column("Views"), lambda entry: entry.views or None),
+        (Column("Options"), lambda entry: entry.options or None),
         (Column("All classes", ".1f", ranked=True), lambda entry: entry.values.get(key)),
         *((Column(name, ".1f", ranked=True), of_class(folded)) for folded, name in names.items()),
     ]

@@ -19,6 +19,7 @@ from sora_det.common.progress import progress
 from sora_det.common.resize import fitted_shape, rescale_boxes, resize
 from sora_det.inference.detector import Detector
 from sora_det.inference.ensemble import class_places, joint_classes
+from sora_det.inference.exported import export_file
 from sora_det.inference.sources import DRAWING_MARK, find_sources
 from sora_det.models.fusion import fuse
 from sora_det.models.network import Network
@@ -69,6 +70,8 @@ def compare(
     problems += [f"{source.file_name}: is a video. Give photos." for source in sources if source.is_video]
     if problems or not sources:
         raise UserError(problems[0] if problems else "There is no image to compare on. Name a photo or a folder.")
+    if features and (export := next((path for path in paths if path and export_file(path)), None)):
+        raise UserError(f"{export}: is an export, which shows no feature maps. Give the weights that it was made from.")
     detectors = [Detector(path, **{"tile": "off", **options}) for path in paths]
     networks = [_network(path, detector.device) for path, detector in zip(paths, detectors, strict=True) if features]
     classes = joint_classes([detector.classes for detector in detectors])

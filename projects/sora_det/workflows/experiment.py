@@ -200,7 +200,8 @@ def split_digest(split: Split) -> str:
 
 def _recipe(name: str) -> dict[str, Any]:
     cfg = load_config(name)
-    return {"model.size": cfg.model.size, **{key: {"_delete_": True, **cfg[key]} for key in _RECIPE}}
+    model = {f"model.{key}": cfg.model[key] for key in ("size", "with_cp") if key in cfg.model}
+    return {**model, **{key: {"_delete_": True, **cfg[key]} for key in _RECIPE}}
 
 
 def _transfer_source(pattern: str | None, cfg: Config) -> str | None:
