@@ -1,12 +1,14 @@
 import json
+import shutil
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
 import torch
 
-from deploy_cases import NARROW_SPEC, lively_network, scene
+from deploy_cases import NARROW_SPEC, lively_network, scene, write_weights
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
 from sora_det.compat.telemetry import import_silently
@@ -81,3 +83,19 @@ def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scene
     with pytest.raises(UserError, match=r"loses at least 3\.00 AP"):
         workflow.export(narrow_weights, "onnx", tmp_path / "other.onnx", int8=scenes)
     assert not (tmp_path / "other.onnx").exists()
+
+
+def test_int8_is_never_scored_on_its_calibration_images(scenes, tmp_path, monkeypatch):
+    data = shutil.copytree(scenes, tmp_path / "data", ignore=shutil.ignore_patterns("val"))
+    lines = (data / "data.yaml").read_text().splitlines()
+    (data / "data.yaml").write_text("\n".join(line for line in lines if not line.startswith("val")))
+    weights = write_weights(tmp_path / "w", msgspec.structs.replace(NARROW_SPEC, held_out=("val", "of other data")))
+
+    def stop(_exporter, _original, train, val, *_):
+        raise StopIteration(len(train), len(val), len({*train.paths, *val.paths}))
+
+    monkeypatch.setattr(workflow, "_quantise", stop)
+    with pytest.raises(StopIteration) as stopped:
+        workflow.export(weights, "onnx", tmp_path / "m.onnx", int8=data)
+    train, val, both = stopped.value.args
+    assert 0 < val < train and train + val == both == 6

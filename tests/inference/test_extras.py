@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ from painted import ShapeFinder, assert_boxes, paint
 from sora_det import Detections, Detector, UserError
 from sora_det.cli.main import main
 from sora_det.datasets.dataset import open_dataset
-from sora_det.inference.classifier import rescore
+from sora_det.inference.classifier import Rescorer, rescore
 from sora_det.inference.ensemble import fuse_boxes, joint_classes
 from sora_det.models.classifier import ClassifierSpec, CropClassifier, cut_crops, load_classifier
 from sora_det.models.weights import BUNDLED
-from sora_det.workflows.train_classifier import gather_crops
+from sora_det.workflows.train_classifier import gather_crops, train_classifier
 
 
 def detections(rows, classes):
@@ -137,3 +138,27 @@ def test_other_files_are_refused_as_classifiers(tmp_path):
     ):
         with pytest.raises(UserError, match=cause):
             load_classifier(path)
+
+
+def test_no_seed_shows_a_classifier_the_images_that_a_detector_holds_out(colours, tmp_path, monkeypatch):
+    data = shutil.copytree(colours, tmp_path / "data", ignore=shutil.ignore_patterns("val"))
+    (data / "data.yaml").write_text("train: images/train\nnames: [red, blue]\n")
+    held_out, seen = set(open_dataset(data).split("val").paths), set()
+
+    def stop(split, *_):
+        seen.update(split.paths)
+        raise InterruptedError
+
+    monkeypatch.setattr("sora_det.workflows.train_classifier.gather_crops", stop)
+    for seed in (1, 2, 3):
+        with pytest.raises(InterruptedError):
+            train_classifier(data, tmp_path / "c.safetensors", seed=seed)
+    assert held_out and seen and seen.isdisjoint(held_out)
+
+
+def test_the_classifier_runs_beside_an_export_on_a_gpu_that_torch_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    CropClassifier(ClassifierSpec(("a", "b"), mix=0)).save(tmp_path / "c")
+    found = detections([[4, 4, 20, 20, 0.5, 1]], ("a", "b"))
+    rescored = Rescorer(tmp_path / "c", found.classes, 0.7, "cuda:0", None)(np.zeros((32, 32, 3), np.uint8), found)
+    assert (rescored.scores[0], rescored.names[0]) == (0.5, "b")

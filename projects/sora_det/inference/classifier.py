@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.nms import nms
 from sora_det.inference.ensemble import best_first, class_places, concatenate
-from sora_det.inference.torch_runtime import choose_dtype, for_inference
+from sora_det.inference.torch_runtime import _gpu_turn, choose_dtype, for_inference
 from sora_det.models.classifier import cut_crops, load_classifier
 
 
@@ -25,7 +26,9 @@ class Rescorer:
         if not isinstance(path, str | os.PathLike):
             raise UserError(f"classifier {path!r}: is not a path. Give a file that `sora-det train-classifier` wrote.")
         classifier = load_classifier(Path(path))
-        self._spec, self._nms_iou, self._device = classifier.spec, nms_iou, torch.device(device)
+        self._spec, self._nms_iou = classifier.spec, nms_iou
+        # ONNX Runtime may have a GPU that this PyTorch cannot use.
+        self._device = torch.device(device if torch.cuda.is_available() else "cpu")
         if (class_places(classes, self._spec.classes) < 0).all():
             raise UserError(
                 f"{path}: knows {', '.join(self._spec.classes)}, and none of the detector's classes. "
@@ -46,8 +49,9 @@ class Rescorer:
     def _beliefs(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """Every pass is filled up to one size, so that one set of kernels serves."""
         crops = np.pad(cut_crops(image, boxes), ((0, self._chunk - len(boxes)), (0, 0), (0, 0), (0, 0)))
-        logits = self._classifier(torch.from_numpy(crops).to(self._device))
-        return logits[: len(boxes)].float().softmax(1).cpu().numpy()
+        with _gpu_turn if self._device.type == "cuda" else nullcontext():  # another lane may be capturing a graph
+            logits = self._classifier(torch.from_numpy(crops).to(self._device))
+            return logits[: len(boxes)].float().softmax(1).cpu().numpy()
 
 
 def rescore(found: Detections, beliefs: np.ndarray, known: tuple[str, ...], mix: float, nms_iou: float) -> Detections:

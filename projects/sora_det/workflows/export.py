@@ -110,8 +110,9 @@ def export(
         require("nncf")
         dataset = open_dataset(int8)
         train, val = dataset.for_training()
-        if original.spec.held_out:  # the split that `test` would take
-            val = dataset.split(None, original.spec.held_out)
+        # Where this data has the split that the weights were validated on, `val` might hold their training images.
+        if (held_out := original.spec.held_out) and (own := dataset.split(None, held_out)).identify()[1] == held_out[1]:
+            val = own
         check_classes([original], val)
         check_images(val)
 

@@ -59,10 +59,11 @@ def train_classifier(
     started, out = time.perf_counter(), Path(out).expanduser()
     if os.path.lexists(out):
         raise UserError(f"{out}: exists already. Choose another --out, or remove it.")
-    if not 0 <= mix <= 1 or epochs < 1 or batch < 1 or seed < 0:
-        raise UserError("--mix must be from 0 to 1, --epochs and --batch at least 1, and --seed at least 0.")
+    if not 0 <= mix <= 1 or epochs < 1 or batch < 1 or not 0 <= seed < 2**32:
+        raise UserError("--mix must be from 0 to 1, --epochs and --batch at least 1, and --seed from 0 to 2^32 - 1.")
     target = choose_device(device)
-    training, validation = open_dataset(data).for_training(seed=seed)
+    # Not by `seed`: the images that a detector holds out must stay unseen, or its scores with this would be too high.
+    training, validation = open_dataset(data).for_training()
     if len(training.classes) < 2:
         raise UserError(f"{data}: has one class, which leaves a classifier nothing to decide. Use the detector alone.")
     torch.manual_seed(seed)
