@@ -232,3 +232,12 @@ def test_the_command_transfers_once_and_a_resume_does_not_again(tmp_path):
         with pytest.raises(UserError, match=cause):
             train("sora_det_visdrone", data, work_dir=tmp_path / "other", transfer=file, **arguments)
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("meta", [{"dataset_meta": {"classes": CLASSES}}, {"CLASSES": list(CLASSES)}])
+def test_mmdetections_class_layers_are_taken_only_for_the_same_classes(tmp_path, meta):
+    network = network_of("faster_rcnn_visdrone", NARROW_BASELINES["faster_rcnn_visdrone"])
+    torch.save({"meta": meta, "state_dict": network.state_dict()}, tmp_path / "theirs.pth")
+    assert not transfer_weights(network, tmp_path / "theirs.pth", CLASSES).fresh
+    fresh = transfer_weights(network, tmp_path / "theirs.pth", CLASSES[::-1]).fresh
+    assert fresh["roi_head.bbox_head.fc_cls"] == "the file has other classes"

@@ -47,7 +47,7 @@ def read_tensors(path: Path) -> NamedTensors:
     """From safetensors, a state dict, or a checkpoint: ours, Ultralytics', the YOLOv9 repository's or MMDetection's."""
     try:
         content, notes = _load(path)
-        classes = ModelSpec.from_json(notes[SPEC_KEY], path).classes if SPEC_KEY in notes else None
+        classes = ModelSpec.from_json(notes[SPEC_KEY], path).classes if SPEC_KEY in notes else _mmdet_classes(notes)
         if isinstance(content, Mapping):
             content = next((content[key] for key in _WRAPPERS if content.get(key) is not None), content)
         if isinstance(content, _Inert):
@@ -93,7 +93,13 @@ def _module_state(module: _Inert, prefix: str, seen: set[int]) -> Iterator[tuple
 
 def _class_names(names: Any) -> tuple[str, ...] | None:
     names = list(names.values()) if isinstance(names, Mapping) else names
-    return tuple(names) if isinstance(names, list) and all(isinstance(name, str) for name in names) else None
+    return tuple(names) if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names) else None
+
+
+def _mmdet_classes(meta: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """MMDetection 3 keeps them in `dataset_meta`, at first in capitals, and MMDetection 2 in `meta` itself."""
+    facts = meta["dataset_meta"] if isinstance(meta.get("dataset_meta"), Mapping) else meta
+    return _class_names(facts.get("classes", facts.get("CLASSES")))
 
 
 def _is_plain(value: Any) -> bool:
