@@ -106,7 +106,7 @@ def test_an_rcnn_exports_to_onnx(config, tmp_path):
     weights = write_weights(tmp_path / "w.safetensors", spec)
     path = export(weights, "onnx", tmp_path / "m.onnx").path
     assert_alike(Detector(weights, **EXACT)(scene((128, 70))), Detector(path, **EXACT)(scene((128, 70))))
-    with pytest.raises(UserError, match="ONNX only"):
+    with pytest.raises(UserError, match="cannot run an R-CNN"):
         export(weights, "openvino", tmp_path / "m.xml")
 
 

@@ -91,8 +91,8 @@ def test_two_processes_end_with_equal_weights_and_score_each_image_once(scenes, 
 
 
 def test_two_processes_score_as_one_does(tmp_path):
+    from sora_det.common.spec import BUNDLED
     from sora_det.datasets.scenes import write_scenes
-    from sora_det.models.weights import BUNDLED
 
     data = write_scenes(tmp_path / "data", train=1, val=3, size=256, length=44)
     arguments = ["sora_det_visdrone", BUNDLED, 2, "--data", data, "--size", 256, "--json", "--out", "all.json"]

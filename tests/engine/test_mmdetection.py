@@ -10,9 +10,9 @@ from mmengine.runner import Runner
 
 from sora_det import Detector
 from sora_det.common.images import write_jpeg
+from sora_det.common.spec import BUNDLED
 from sora_det.datasets.scenes import draw_scene
 from sora_det.engine.config import load_config, set_data, shipped_configs
-from sora_det.models.weights import BUNDLED
 from training_cases import NARROW
 
 CONFIG = str(shipped_configs()["sora_det_visdrone"])

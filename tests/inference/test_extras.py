@@ -10,11 +10,11 @@ from PIL import Image
 from painted import ShapeFinder, assert_boxes, paint
 from sora_det import Detections, Detector, UserError
 from sora_det.cli.main import main
+from sora_det.common.spec import BUNDLED
 from sora_det.datasets.dataset import open_dataset
 from sora_det.inference.classifier import Rescorer, rescore
 from sora_det.inference.ensemble import fuse_boxes, joint_classes
 from sora_det.models.classifier import ClassifierSpec, CropClassifier, cut_crops, load_classifier
-from sora_det.models.weights import BUNDLED
 from sora_det.workflows.train_classifier import gather_crops, train_classifier
 
 

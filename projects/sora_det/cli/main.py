@@ -57,10 +57,13 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
         print(f"error: {error}", file=sys.stderr)
         return 2
     except ImportError as error:
-        if "libGL" not in str(error):
+        if "libGL" in str(error):
+            fix = "pip install --force-reinstall --no-deps opencv-contrib-python-headless"
+            print(f"error: this OpenCV needs a desktop library ({error}). Replace it: {fix}", file=sys.stderr)
+        elif error.name in ("torch", "torchvision", "safetensors", "mmengine", "mmdet"):
+            print(f"error: this needs {error.name}, which is not installed. Install SORA-DET in full.", file=sys.stderr)
+        else:
             raise
-        fix = "pip install --force-reinstall --no-deps opencv-contrib-python-headless"
-        print(f"error: this OpenCV needs a desktop library ({error}). Replace it: {fix}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,11 @@ SPEC_KEY = "sora_det"
 BUNDLED = Path(__file__).parents[1] / "weights" / "sora_det_visdrone.safetensors"
 
 Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
+
+
+def weights_path(name: str | os.PathLike[str] | None) -> Path:
+    """The file that a user means. None and "bundled" are the bundled weights."""
+    return BUNDLED if name is None or name == "bundled" else Path(name).expanduser()
 
 
 class Preprocessing(msgspec.Struct, frozen=True):

@@ -72,7 +72,8 @@ def compare(expected: Detections, found: Detections, limit: int, stray_share: fl
 
     Where a list was cut at `limit`, boxes that tie with its last may be missing from it.
     """
-    gaps = [np.zeros((1, 2))]
+    # The best scores are compared even if every box ties with the last.
+    gaps = [np.array([[0, abs(expected.scores.max(initial=0) - found.scores.max(initial=0))]])]
     for one, other in ((expected, found), (found, expected)):
         floor = _NO_SCORE + (other.scores.min() * 1.001 if len(other) >= limit else 0)
         one = one[~(one.scores <= floor)][:_COMPARED]

@@ -16,6 +16,7 @@ from pathlib import Path
 from sora_det import __version__
 from sora_det.common.cache import cache_folder
 from sora_det.common.errors import UserError
+from sora_det.common.spec import weights_path
 from sora_det.deploy.saving import save
 from sora_det.inference.choosing import installed_version
 from sora_det.inference.exported import Export, export_file, load_export
@@ -34,7 +35,7 @@ def for_runtime(file: str | Path, runtime: str | None) -> str | Path | Export:
     """`file` in the form that this runtime takes."""
     if runtime not in _TARGETS or export_file(file):
         return file
-    path, target = Path(file).expanduser(), _TARGETS[runtime]
+    path, target = weights_path(file), _TARGETS[runtime]
     return _cached(path, target) or _convert(path, target)
 
 
@@ -42,7 +43,7 @@ def fastest(file: str | Path, device: str | None, precision: str | None, passes:
     """`file` converted for OpenVINO where that finishes a job of so many passes sooner; else `file` itself."""
     if export_file(file) or precision not in (None, "float32") or not _openvino_is_faster(device):
         return file
-    path = Path(file).expanduser()
+    path = weights_path(file)
     try:
         return _cached(path, "openvino") or (_convert(path, "openvino") if passes >= WORTH_CONVERTING else file)
     except (UserError, RuntimeError) as error:  # PyTorch runs what cannot be traced, and reports a bad file

@@ -52,7 +52,7 @@ class Exporter:
     ) -> None:
         one_stage = isinstance(network, OneStageNetwork)
         if not one_stage and target != "onnx":
-            raise UserError(f"--to {target}: an R-CNN is exported to ONNX only. Use --to onnx.")
+            raise UserError(f"{target}: cannot run an R-CNN. Export it --to onnx, or run it in pytorch or onnxruntime.")
         require("openvino" if target == "openvino" else "onnxruntime")
         self._original, self._spec, self._path = network, spec, path
         self._network = fuse(network) if fused else network

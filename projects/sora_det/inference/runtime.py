@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -76,7 +75,7 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
         )
     from sora_det.models.weights import load_weights
 
-    return load_weights(None if path is None else Path(path).expanduser())
+    return load_weights(None if path is None else os.fspath(path))
 
 
 def measure_model(model: Model) -> dict[str, float]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
-from sora_det.common.spec import BUNDLED, SPEC_KEY, ModelSpec
+from sora_det.common.spec import SPEC_KEY, ModelSpec, weights_path
 from sora_det.models.build import build_network
 from sora_det.models.network import Network
 
@@ -51,7 +51,7 @@ class Weights:
 
 def load_weights(path: str | Path | None = None) -> Weights:
     """Read a weights file, or the averaged weights in a checkpoint; by default the bundled ones."""
-    path = BUNDLED if path is None else Path(path)
+    path = weights_path(path)
     if not path.is_file():
         raise UserError(f"{path}: no such weights file. {_USE_OURS}")
     if zipfile.is_zipfile(path) or path.suffix.lower() in (".pt", ".pth"):

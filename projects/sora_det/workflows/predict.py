@@ -13,7 +13,7 @@ from typing import Any
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
-from sora_det.common.spec import BUNDLED
+from sora_det.common.spec import weights_path
 from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
 from sora_det.evaluation.results import PREDICTIONS
 from sora_det.inference import writers
@@ -72,7 +72,7 @@ def predict(
 
     from sora_det.inference.detector import Detector
 
-    files = [weights] if isinstance(weights, Location) else list(weights or [BUNDLED])
+    files = [*map(weights_path, [weights] if isinstance(weights, Location) else weights or [None])]
     defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
     options = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
     if "classifier" in options:

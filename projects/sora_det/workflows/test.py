@@ -110,7 +110,8 @@ def conclude(
         run = {"size": detector.size, "latency_ms": latency, "device": str(detector.device), "command": command}
         views = {"tile": options["tile"], "tta": bool(options.get("tta")), "weights": str(path)}
         views |= {key: str(options[key]) for key in ("precision", "classifier") if options.get(key)}
-        views["members"] = len(members)
+        int8 = any(isinstance(member, Export) and member.details.int8 for member in members)
+        views |= {"members": len(members), "runtime": options.get("runtime"), "int8": int8}
         written.append(write_record(folder, name, split, detections, scores, {**extra, **run, **views}))
     report = write_report(
         folder / "report.html", title=name, split=split, detections=detections, scores=scores, facts=facts

@@ -13,13 +13,14 @@ from mmengine.config import Config
 from mmengine.dist import all_gather_object
 
 from sora_det.common.errors import UserError
+from sora_det.common.spec import weights_path
 from sora_det.datasets.dataset import open_dataset
 from sora_det.engine.checkpoints import BEST, LAST
 from sora_det.engine.config import DEFAULT_DATA, config_name, load_config, plain, set_data
 from sora_det.engine.reporting import REPORT, ReportHook
 from sora_det.engine.session import build_runner, building, console, processes
 from sora_det.models.transfer import read_source
-from sora_det.models.weights import BUNDLED, load_weights
+from sora_det.models.weights import load_weights
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, recall
 
 logger = logging.getLogger("sora_det")
@@ -66,7 +67,7 @@ def train(
         _follow_data(cfg, data, classes)
         cfg.default_hooks.checkpoint.given = json.dumps({"options": plain(options), "data": data}, default=str)
 
-        start = checkpoint or (BUNDLED if weights == "bundled" else weights) or cfg.get("load_from")
+        start = checkpoint or (weights and weights_path(weights)) or cfg.get("load_from")
         if start and not checkpoint:
             load_weights(start)  # a clear error now, before anything is written
         if transfer and not checkpoint:
