@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sora_det.common.resize import PAD_VALUE, Shape, padded_shape
+from sora_det.common.resize import PAD_VALUE, Shape, area_taps, padded_shape
 
 
 class DeviceResize(nn.Module):
@@ -54,11 +52,8 @@ class _Blend(nn.Module):
 
 
 def _area_taps(before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
-    step = before / after
-    starts = np.arange(after) * step
-    sources = starts.astype(np.int64) + np.arange(math.ceil(step) + 1)[:, None]
-    covered = np.minimum(sources + 1, starts + step) - np.maximum(sources, starts)
-    return sources.clip(max=before - 1), covered.clip(min=0) / step
+    sources, weights = area_taps(before, after)
+    return sources, weights / weights.sum(0)
 
 
 def _linear_taps(before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
