@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from deploy_cases import lively_network
 from sora_det import Detector, UserError
 from sora_det.common.resize import PAD_VALUE, fitted_shape, padded_shape, resize
+from sora_det.common.spec import ModelSpec
 from sora_det.inference import cuda_graphs
 from sora_det.inference.cuda_graphs import EAGER_RUNS, GraphCache
 from sora_det.inference.device_resize import DeviceResize
@@ -53,6 +55,17 @@ def test_the_fast_path_gives_the_plain_networks_candidates_at_every_cell():
     assert len(found) == len(everything[1]) == 5100
     np.testing.assert_allclose(found.scores, everything[1], rtol=1e-3)
     assert_among(found[::5], *everything, pixels=0.01, share=1e-3)
+
+
+def test_yolov9s_rewritten_blocks_give_the_plain_networks_candidates():
+    parts = {"backbone": {"type": "YOLOv9Backbone"}, "neck": {"type": "YOLOv9Neck"}, "bbox_head": {"type": "DFLHead"}}
+    spec, images = ModelSpec(parts, ("a", "b")), [noise((64, 96), seed) for seed in range(2)]
+    network = lively_network(spec)
+    with torch.no_grad():
+        plain = network.candidates(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), 1000)
+    for image, found in enumerate(TorchRuntime(network, spec, "cpu", "float32").candidates(images, (64, 96), 0, 1000)):
+        assert len(found) == 252
+        assert_among(found, *(column[image].numpy() for column in plain), pixels=0.01, share=1e-3)
 
 
 @pytest.mark.parametrize(("precision", "pixels", "share"), [("float32", 0.01, 1e-3), ("bfloat16", 2, 0.3)])

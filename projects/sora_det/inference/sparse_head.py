@@ -15,8 +15,10 @@ from sora_det.models.decode import Candidates
 from sora_det.models.head import DFLHead, decode_boxes
 from sora_det.models.network import Network, OneStageNetwork
 
-# Cells are multiplied this many at a time: one kernel then serves every image, and its input stays in the cache.
-_CHUNK = 256
+# Cells are multiplied this many at a time: two kernels then serve every image, and their input stays in the cache.
+_CHUNK, _SMALL_CHUNK = 256, 32
+# The class branch's cells are widened to float32 this many at a time, for the cache's sake too.
+_WIDENED = 2048
 _AROUND = np.array([(row, column) for row in (-1, 0, 1) for column in (-1, 0, 1)]).T
 
 
@@ -40,8 +42,9 @@ class SparseHeadNetwork:
         network = self._network
         maps = network.neck(network.backbone(network.normalise(images)))
         levels = [
-            F.linear(_cells(branch[1](branch[0](x))).float(), *last)  # type: ignore[index]
+            F.linear(cells.float(), *last)
             for x, branch, last in zip(maps, network.head.cls, self._last, strict=True)
+            for cells in _cells(branch[1](branch[0](x))).split(_WIDENED, 1)  # type: ignore[index]
         ]
         return [
             self._decode([x[image] for x in maps], logits.numpy(), min_score, limit)
@@ -96,10 +99,11 @@ def _neighbours(cells: np.ndarray, height: int, width: int) -> tuple[np.ndarray,
 
 def _convolve(features: Tensor, around: np.ndarray, outside: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
     """A 3x3 convolution and SiLU at N cells, from the `(N, 9)` rows of `features` around them."""
-    spare = ((0, -len(around) % _CHUNK), (0, 0))
+    chunk = _CHUNK if len(around) > 3 * _SMALL_CHUNK else _SMALL_CHUNK
+    spare = ((0, -len(around) % chunk), (0, 0))
     outputs = []
-    for rows, padding in zip(*(np.pad(each, spare).reshape(-1, 9 * _CHUNK) for each in (around, outside)), strict=True):
+    for rows, padding in zip(*(np.pad(each, spare).reshape(-1, 9 * chunk) for each in (around, outside)), strict=True):
         patches = features.index_select(0, torch.from_numpy(rows))
         patches.index_fill_(0, torch.from_numpy(np.flatnonzero(padding)), 0)
-        outputs.append(F.linear(patches.view(_CHUNK, -1), weight, bias))
+        outputs.append(F.linear(patches.view(chunk, -1), weight, bias))
     return F.silu(torch.cat(outputs)[: len(around)], inplace=True)

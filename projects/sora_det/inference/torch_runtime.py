@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -26,6 +28,8 @@ from sora_det.models.precision import choose_device, fast_dtype
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GPU_BATCH_PIXELS = 16 * 640 * 384
 
+_M_TOP_PAD, _HEAP_BYTES = -2, 64 << 20
+
 # A capture must not meet another thread's work, also not another network's.
 _gpu_turn = threading.Lock()
 _thread_setting = threading.Lock()
@@ -48,7 +52,7 @@ class TorchRuntime:
         if not self._on_gpu:
             self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
             pack_convolutions(self._network)
-            _keep_small_blocks()
+            _keep_feature_maps()
 
     def enter_lane(self) -> None:
         with _thread_setting:
@@ -121,12 +125,15 @@ def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
     return fuse(network.float(), in_place=True).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _keep_small_blocks() -> None:
-    """Freeing one large block teaches glibc to keep smaller ones (see M_MMAP_THRESHOLD in mallopt(3)).
+def _keep_feature_maps() -> None:
+    """Stop glibc from returning them to the system: faulting them in again takes a sixth of a pass. See mallopt(3).
 
-    Otherwise it returns a frame's feature maps to the system, and faulting them in again takes a sixth of a pass.
+    Freeing one large block teaches it to keep smaller ones. A lane's memory comes in heaps, each of which is
+    unmapped as soon as it is empty unless the padding is as large.
     """
     np.empty(31 << 20, np.uint8)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TOP_PAD, _HEAP_BYTES)
 
 
 def _canvas(images: Sequence[np.ndarray], shape: Shape) -> Tensor:
