@@ -17,9 +17,10 @@ def exact_mean(image, shape):
 
 @pytest.mark.parametrize(
     ("source", "size"),
-    [((765, 1360), 640), ((540, 960), 640), ((960, 540), 320), ((514, 514), 512), ((516, 516), 514), ((500, 701), 90)],
+    [((765, 1360), 640), ((540, 960), 400), ((960, 540), 320), ((514, 514), 256), ((516, 516), 254), ((900, 300), 200)],
 )
-def test_shrinking_gives_the_mean_over_each_area(source, size):
+def test_shrinking_gives_the_mean_over_each_area(source, size, monkeypatch):
+    monkeypatch.setattr("cv2.getNumThreads", lambda: 1)
     image, shape = (
         np.random.default_rng(size).integers(256, size=(*source, 3), dtype=np.uint8),
         fitted_shape(source, size),

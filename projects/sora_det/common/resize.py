@@ -18,8 +18,8 @@ Shape = tuple[int, int]
 """Height and width in pixels."""
 
 _MIN_BLENDED_PIXELS = 200_000
-_MAX_TOTAL_WEIGHT = 65535 // 255
-_BAND = 32
+_MAX_TOTAL_WEIGHT = 65535 // 255  # the first sums are 16-bit
+_BAND = 64
 
 
 def fitted_shape(shape: Shape, size: int) -> Shape:
@@ -55,16 +55,14 @@ def area_taps(before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _blends_faster(image: np.ndarray, shape: Shape) -> bool:
-    """OpenCV averages pixel by pixel, except when it halves. Whole rows are faster, if their sums fit 16 bits."""
-    height, width = image.shape[:2]
+    """Summing whole rows takes half of OpenCV's time at a ratio that is above 2 and not whole, but on one thread."""
+    sides = list(zip(image.shape[:2], shape, strict=True))
     return (
         (image.dtype, image.shape[2:]) == (np.uint8, (3,))
-        and height * width >= _MIN_BLENDED_PIXELS
-        and (height, width) != (2 * shape[0], 2 * shape[1])
-        and all(
-            1 < after < before <= _MAX_TOTAL_WEIGHT * math.gcd(before, after)
-            for before, after in zip((height, width), shape, strict=True)
-        )
+        and image.shape[0] * image.shape[1] >= _MIN_BLENDED_PIXELS
+        and cv2.getNumThreads() <= 2
+        and any(before % after for before, after in sides)
+        and all(2 * after < before <= _MAX_TOTAL_WEIGHT * math.gcd(before, after) for before, after in sides)
     )
 
 
