@@ -56,9 +56,11 @@ class SparseHeadNetwork:
         anchors, places = np.unique(anchors, return_inverse=True)
         starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)])
         by_level = np.split(anchors, np.searchsorted(anchors, starts[1:-1]))
-        boxes = [box(x, cells - start) for box, x, cells, start in zip(self._box, maps, by_level, starts, strict=False)]
-        scores = torch.from_numpy(logits).sigmoid()
-        return Candidates(torch.cat(boxes)[torch.from_numpy(places)], scores, torch.from_numpy(labels))
+        levels = [
+            box(x, cells - start) for box, x, cells, start in zip(self._box, maps, by_level, starts, strict=False)
+        ]
+        boxes = decode_boxes(*map(torch.cat, zip(*levels, strict=True)))
+        return Candidates(boxes[torch.from_numpy(places)], torch.from_numpy(logits).sigmoid(), torch.from_numpy(labels))
 
 
 class _BoxBranch:
@@ -67,17 +69,17 @@ class _BoxBranch:
         self._first, self._second, self._last = _as_matrix(first), _as_matrix(second), _as_matrix(last, torch.float32)
         self._stride = stride
 
-    def __call__(self, level: Tensor, cells: np.ndarray) -> Tensor:
-        """float32 `(N, 4)` boxes at these cells, numbered row by row, of a `(C, H, W)` map."""
+    def __call__(self, level: Tensor, cells: np.ndarray) -> tuple[Tensor, Tensor]:
+        """float32 box logits and anchors at these cells, numbered row by row, of a `(C, H, W)` map."""
         if not len(cells):
-            return torch.zeros(0, 4)
+            return torch.zeros(0, len(self._last[1])), torch.zeros(0, 3)
         height, width = level.shape[1:]
         around, outside = _neighbours(cells, height, width)
         needed, places = np.unique(around, return_inverse=True)
         hidden = _convolve(_cells(level), *_neighbours(needed, height, width), *self._first)
         hidden = _convolve(hidden, places.reshape(around.shape), outside, *self._second)
         anchors = np.stack([cells % width + 0.5, cells // width + 0.5, np.ones(len(cells))], 1) * self._stride
-        return decode_boxes(F.linear(hidden.float(), *self._last), torch.from_numpy(anchors).float())
+        return F.linear(hidden.float(), *self._last), torch.from_numpy(anchors.astype(np.float32))
 
 
 def _cells(maps: Tensor) -> Tensor:
@@ -100,10 +102,10 @@ def _neighbours(cells: np.ndarray, height: int, width: int) -> tuple[np.ndarray,
 def _convolve(features: Tensor, around: np.ndarray, outside: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
     """A 3x3 convolution and SiLU at N cells, from the `(N, 9)` rows of `features` around them."""
     chunk = _CHUNK if len(around) > 3 * _SMALL_CHUNK else _SMALL_CHUNK
-    spare = ((0, -len(around) % chunk), (0, 0))
     outputs = []
-    for rows, padding in zip(*(np.pad(each, spare).reshape(-1, 9 * chunk) for each in (around, outside)), strict=True):
-        patches = features.index_select(0, torch.from_numpy(rows))
-        patches.index_fill_(0, torch.from_numpy(np.flatnonzero(padding)), 0)
+    for cells in np.arange(len(around) + -len(around) % chunk).reshape(-1, chunk) % len(around):
+        patches = features.index_select(0, torch.from_numpy(around[cells].ravel()))
+        if len(padding := np.flatnonzero(outside[cells])):
+            patches.index_fill_(0, torch.from_numpy(padding), 0)
         outputs.append(F.linear(patches.view(chunk, -1), weight, bias))
     return F.silu(torch.cat(outputs)[: len(around)], inplace=True)

@@ -28,7 +28,8 @@ from sora_det.models.precision import choose_device, fast_dtype
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GPU_BATCH_PIXELS = 16 * 640 * 384
 
-_M_TOP_PAD, _HEAP_BYTES = -2, 64 << 20
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
+_HEAP_BYTES = 64 << 20
 
 # A capture must not meet another thread's work, also not another network's.
 _gpu_turn = threading.Lock()
@@ -128,12 +129,11 @@ def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
 def _keep_feature_maps() -> None:
     """Stop glibc from returning them to the system: faulting them in again takes a sixth of a pass. See mallopt(3).
 
-    Freeing one large block teaches it to keep smaller ones. A lane's memory comes in heaps, each of which is
-    unmapped as soon as it is empty unless the padding is as large.
+    Blocks of up to half a heap come from the heaps, and with this padding a lane's empty heaps are not unmapped.
     """
-    np.empty(31 << 20, np.uint8)
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_TOP_PAD, _HEAP_BYTES)
+        for setting, size in ((_M_MMAP_THRESHOLD, _HEAP_BYTES // 2), (_M_TOP_PAD, _HEAP_BYTES)):
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _canvas(images: Sequence[np.ndarray], shape: Shape) -> Tensor:
