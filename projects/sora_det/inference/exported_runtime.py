@@ -10,6 +10,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -58,8 +59,11 @@ class ExportedRuntime(ABC):
         return [found[found.scores > min_score] for found in results]
 
     @abstractmethod
-    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[np.ndarray]:
-        """`Details.inner` for a uint8 `(B, H, W, 3)` canvas. The arrays may be reused by this thread's next call."""
+    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[Any]:
+        """`Details.inner` for a uint8 `(B, H, W, 3)` canvas. The arrays may be reused by this thread's next call.
+
+        Of each image's box logits only indexing by anchors is asked, so they may be computed then.
+        """
 
     def _cannot_run(self, error: Exception) -> UserError:
         reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
@@ -79,8 +83,9 @@ def from_logits(
         raise ValueError(f"it scores {class_logits.shape[-1]} classes and names {len(classes)}")
     picked, labels, logits = pick(class_logits, min_score, limit)
     cells, places = np.unique(picked, return_inverse=True)
+    rows = box_logits[cells]
     # With the bins first, each reduction is over whole rows.
-    bins = box_logits[cells].reshape(-1, box_logits.shape[1] // 4).T.copy()
+    bins = rows.reshape(-1, rows.shape[1] // 4).T.copy()
     shares = np.exp(bins - bins.max(0))
     steps = (shares * np.arange(len(bins), dtype=np.float32)[:, None]).sum(0) / shares.sum(0)
     centres, sides = anchors[cells, :2], steps.reshape(-1, 4) * anchors[cells, 2:]

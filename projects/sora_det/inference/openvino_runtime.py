@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from sora_det.compat.telemetry import import_silently
 from sora_det.inference import onnx_runtime
 from sora_det.inference.exported import CANVAS, Export
 from sora_det.inference.exported_runtime import ExportedRuntime
+from sora_det.inference.openvino_head import BoxLogits, split_boxes
 
 MAX_COMPILED_SHAPES = 4
 """Compiling for one shape takes some tenths of a second and saves a tenth of each pass. Later shapes share a model."""
@@ -27,9 +29,10 @@ class OpenVINORuntime(ExportedRuntime):
         self._precision = self._choose(precision)
         try:
             if export.tensors is None:
-                self._model = from_onnx(onnx_runtime.middle(onnx_runtime.read_model(export), export.details.inner))
+                model = from_onnx(onnx_runtime.middle(onnx_runtime.read_model(export), export.details.inner))
             else:
-                self._model = middle(read_model(self._core, export), export.details.inner)
+                model = middle(read_model(self._core, export), export.details.inner)
+            self._model, self._branch = split_boxes(model) if export.details.one_stage else (model, None)
         except Exception as error:
             raise self._cannot_run(error) from error
         self._shapes: set[tuple[int, ...]] = set()
@@ -43,22 +46,34 @@ class OpenVINORuntime(ExportedRuntime):
             raise UserError(f"precision {precision!r}: OpenVINO cannot run {self._path} in it here. Leave it out.")
         return _PRECISIONS[precision or ("bfloat16" if "bfloat16" in offered else "float32")]
 
-    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[np.ndarray]:
+    def _run(self, canvas: np.ndarray, in_lane: bool) -> Sequence[Any]:
         with self._lock:
             if len(self._shapes) < MAX_COMPILED_SHAPES:
                 self._shapes.add(canvas.shape)
-            key = canvas.shape if canvas.shape in self._shapes else None, in_lane
-            if key not in self._compiled:
-                self._compiled[key] = self._compile(*key)
-        requests = vars(self._local).setdefault("requests", {})
-        if key not in requests:
-            requests[key] = self._compiled[key].create_infer_request()
-        return requests[key].infer(canvas, share_inputs=True, share_outputs=True).to_tuple()
+        shape, infer = canvas.shape if canvas.shape in self._shapes else None, partial(self._infer, in_lane)
+        outputs = infer(shape, partial(self._for_shape, shape), canvas)
+        if self._branch is None:
+            return outputs
+        maps, coarser, class_logits, anchors = outputs
+        boxes = [BoxLogits(self._branch, maps[image], coarser[image], infer) for image in range(len(maps))]
+        return boxes, class_logits, anchors
 
-    def _compile(self, shape: tuple[int, ...] | None, in_lane: bool) -> Any:
+    def _for_shape(self, shape: tuple[int, ...] | None) -> Any:
         model = self._model.clone()
         if shape is not None:
             model.reshape(list(shape))
+        return model
+
+    def _infer(self, in_lane: bool, name: object, make: Callable[[], Any], inputs: Any) -> Sequence[np.ndarray]:
+        key, requests = (name, in_lane), vars(self._local).setdefault("requests", {})
+        if key not in requests:
+            with self._lock:
+                if key not in self._compiled:
+                    self._compiled[key] = self._compile(make(), in_lane)
+            requests[key] = self._compiled[key].create_infer_request()
+        return requests[key].infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+    def _compile(self, model: Any, in_lane: bool) -> Any:
         settings = {
             "INFERENCE_PRECISION_HINT": self._precision,
             "INFERENCE_NUM_THREADS": self._threads,
@@ -85,7 +100,8 @@ def middle(model: Any, outputs: Sequence[str]) -> Any:
     model = model.clone()
     tensors = {name: out for node in model.get_ops() for out in node.outputs() for name in out.get_names()}
     canvas = openvino.opset13.parameter([-1, -1, -1, 3], np.uint8)
-    pixels = openvino.opset13.convert(canvas, np.float32).output(0)
+    # The ReLU changes no pixel. It keeps the plugin from moving the channels first, only to move them back.
+    pixels = openvino.opset13.relu(openvino.opset13.convert(canvas, np.float32)).output(0)
     for reader in tensors[CANVAS].get_target_inputs():
         reader.replace_source_output(pixels)
     part = openvino.Model([tensors[name] for name in outputs], [canvas])
