@@ -72,7 +72,8 @@ def predict(
 
     from sora_det.inference.detector import Detector
 
-    files = [*map(weights_path, [weights] if isinstance(weights, Location) else weights or [None])]
+    named = [weights] if isinstance(weights, Location) else weights or ["bundled"]
+    files = [weights_path(each) for each in named]
     defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
     options = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
     if "classifier" in options:
