@@ -37,5 +37,4 @@ def read_launcher(launcher: str) -> tuple[int, int]:
 
 def join_processes(device: torch.device) -> None:
     """Form the process group before the Runner would, with a backend that suits the device."""
-    if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sora_det.common.allocator import keep_feature_maps
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.resize import Shape, to_canvas
@@ -27,9 +26,6 @@ from sora_det.models.precision import choose_device, fast_dtype
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GPU_BATCH_PIXELS = 16 * 640 * 384
-
-_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
-_HEAP_BYTES = 64 << 20
 
 # A capture must not meet another thread's work, also not another network's.
 _gpu_turn = threading.Lock()
@@ -53,7 +49,7 @@ class TorchRuntime:
         if not self._on_gpu:
             self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
             pack_convolutions(self._network)
-            _keep_feature_maps()
+            keep_feature_maps()
 
     def enter_lane(self) -> None:
         with _thread_setting:
@@ -124,16 +120,6 @@ def choose_dtype(precision: str | None, device: torch.device, low_is_safe: bool 
 def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
     """Fuse in float32, and only then round."""
     return fuse(network.float(), in_place=True).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _keep_feature_maps() -> None:
-    """Stop glibc from returning them to the system: faulting them in again takes a sixth of a pass. See mallopt(3).
-
-    Blocks of up to half a heap come from the heaps, and with this padding a lane's empty heaps are not unmapped.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for setting, size in ((_M_MMAP_THRESHOLD, _HEAP_BYTES // 2), (_M_TOP_PAD, _HEAP_BYTES)):
-            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _canvas(images: Sequence[np.ndarray], shape: Shape) -> Tensor:

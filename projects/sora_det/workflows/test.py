@@ -79,9 +79,9 @@ def output_folder(out: str | Path | None) -> Path:
     if out is None:
         return free_name(Path("runs", "test"))
     out = Path(out).expanduser()
-    if Path(out, FILE_NAME).exists() and "epoch" in read_record(out)["extra"]:
-        return Path(out, "test")
-    return Path(out)
+    if (out / FILE_NAME).exists() and "epoch" in read_record(out)["extra"]:
+        return out / "test"
+    return out
 
 
 def conclude(
