@@ -9,9 +9,7 @@ YOLOv9's PGI branch is off, since the peer's network has none.
 
 import argparse
 import multiprocessing
-import os
 import resource
-import shutil
 import statistics
 import tempfile
 import time
@@ -19,11 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
-
-from sora_det.common.boxes import to_xywh
-from sora_det.datasets.dataset import open_dataset
+from peer import offline_yolo, write_yolo
 
 
 class Turns:
@@ -79,12 +74,7 @@ def train_ours(pipe: Connection, args: argparse.Namespace, folder: Path) -> None
 
 
 def train_peer(pipe: Connection, args: argparse.Namespace, folder: Path) -> None:
-    os.environ.update(YOLO_CONFIG_DIR=str(folder), YOLO_OFFLINE="1", YOLO_VERBOSE="0", YOLO_AUTOINSTALL="0")
-    from matplotlib.font_manager import findfont
-    from ultralytics import YOLO, utils
-
-    shutil.copy(findfont("DejaVu Sans"), utils.USER_CONFIG_DIR / "Arial.ttf")  # or it would download one
-    model = YOLO(f"yolov9{args.scale}.yaml")
+    model = offline_yolo(f"yolov9{args.scale}.yaml", folder)
     model.add_callback("on_train_batch_end", Turns(pipe, args))
     model.train(
         data=write_yolo(args.data, folder / "data"),
@@ -98,21 +88,6 @@ def train_peer(pipe: Connection, args: argparse.Namespace, folder: Path) -> None
         project=folder / "peer",
         **{key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in args.peer_options)},
     )
-
-
-def write_yolo(data: Path, folder: Path) -> str:
-    """The training split in the peer's format."""
-    split = open_dataset(data).for_training()[0]
-    for name in ("images", "labels"):
-        (folder / name).mkdir(parents=True)
-    for index, path in enumerate(map(Path, split.paths)):
-        (folder / "images" / path.name).symlink_to(path)
-        boxes, labels = split.objects(index)
-        boxes = to_xywh(boxes / np.tile(split.shapes[index, ::-1], 2))
-        boxes[:, :2] += boxes[:, 2:] / 2
-        np.savetxt(folder / "labels" / f"{path.stem}.txt", np.column_stack([labels, boxes]), "%g")
-    (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images", "val": "images", "names": [*split.classes]}))
-    return str(folder / "data.yaml")
 
 
 def main() -> None:
