@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -85,6 +86,20 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, cache, monkeypa
     assert_holds(open_dataset(tmp_path).split(), scenes)
     monkeypatch.setenv("SORA_DET_CACHE", str(tmp_path / "classes.txt"))
     assert_holds(open_dataset(tmp_path).split(), scenes)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("KEPT_DAYS", 2.5), ("KEPT_ENTRIES", 3), ("KEPT_BYTES", 35_000)])
+def test_the_entries_that_have_gone_unused_the_longest_are_removed(cache, monkeypatch, limit, value):
+    def use(kind):
+        index_cache.cached_columns(kind, [__file__], lambda: {"rows": np.zeros(10_000, np.uint8)})
+
+    for days, kind in enumerate("abcd", 2):
+        use(kind)
+        os.utime(next(cache.rglob(f"{kind}-*")), (time.time() - days * 86400,) * 2)
+    monkeypatch.setattr(index_cache, limit, value)
+    use("d")
+    use("e")
+    assert sorted(path.name[0] for path in cache.rglob("*.npz")) == ["a", "d", "e"]
 
 
 def test_many_readers_at_once(tmp_path):

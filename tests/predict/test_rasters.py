@@ -69,6 +69,27 @@ def test_deep_data_has_one_scaling_that_nodata_does_not_move(tmp_path, by_window
     assert raster.read(99, 0, 200, 400) is not None
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("uint16", 0), ("uint16", 65535), ("int16", -9999), ("float32", np.finfo("float32").min)]
+)
+def test_an_undeclared_border_does_not_move_the_scaling(tmp_path, request, dtype, fill):
+    pixels = np.full((300, 500), fill, dtype)
+    pixels[200:, 100:] = np.linspace(9000, 11000, 400)
+    path = save_raster(tmp_path / "a.tif", pixels, **LAYOUTS["tiles"])
+    images = [read_image(path), whole(Raster(path))]
+    request.getfixturevalue("by_window")
+    for image in (*images, whole(Raster(path))):
+        np.testing.assert_allclose(image[250, 100:, 0], np.linspace(0, 255, 400), atol=4)
+
+
+def test_a_few_objects_on_a_ground_of_zero_all_stay_visible(tmp_path, by_window):
+    pixels = np.zeros((300, 500), np.uint16)
+    pixels[20:28, 20:28], pixels[200:208, 400:408] = 2000, 3000
+    path = save_raster(tmp_path / "a.tif", pixels, **LAYOUTS["tiles"])
+    for image in (read_image(path), whole(Raster(path))):
+        assert image[[0, 24, 204], [0, 24, 404], 0].tolist() == [0, 170, 255]
+
+
 @pytest.mark.parametrize("kind", ["alpha", "mask", "alpha after five bands"])
 def test_what_is_masked_cannot_be_seen(tmp_path, finder, kind):
     pixels = scene([(16, 16, 0), (96, 16, 0)])

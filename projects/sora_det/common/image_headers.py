@@ -10,12 +10,15 @@ import io
 import struct
 from typing import BinaryIO, NamedTuple
 
+from sora_det.common.limits import MAX_HEADER_PIECES, MAX_IMAGE_BYTES, in_units
+
 _WIDTH, _HEIGHT, _ORIENTATION, _GEO_KEYS = 256, 257, 274, 34735
 _TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_SCAN, _JPEG_APP1 = 0xDA, 0xE1
 _EXIF_PREFIX = b"Exif\0\0"
+_NO_PIXELS = f"is damaged: no pixels follow the first {MAX_HEADER_PIECES:,} pieces of its header"
 
 
 class Header(NamedTuple):
@@ -46,7 +49,7 @@ def read_header(file: BinaryIO) -> Header:
             return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], 1 if _GEO_KEYS in tags else _orientation(tags))
         if start[8:] == b"WEBP" or start.startswith(b"BM"):
             return _webp_or_bmp(file, webp=start[8:] == b"WEBP")
-    except (struct.error, LookupError, OSError, SyntaxError, OverflowError) as error:
+    except (struct.error, LookupError, OSError, SyntaxError, OverflowError, EOFError) as error:
         raise ValueError("is cut short or damaged") from error
     raise ValueError("is not a JPEG, PNG, WebP, BMP or TIFF image" if start else "is empty")
 
@@ -54,17 +57,16 @@ def read_header(file: BinaryIO) -> Header:
 def _jpeg(file: BinaryIO) -> Header:
     file.seek(2)
     height, width, exif = 0, 0, b""
-    while True:
-        while file.read(1)[0] != 0xFF:  # some cameras leave stray bytes between segments
-            pass
-        while (marker := file.read(1)[0]) == 0xFF:
-            pass
+    previous = 0
+    for _ in range(MAX_HEADER_PIECES):
+        marker = file.read(1)[0]
+        follows_mark, previous = previous == 0xFF, marker
+        if not follows_mark or marker in (0, 0xFF):  # some cameras leave stray bytes between segments
+            continue
         if marker == _JPEG_SCAN:
             if not (height and width):
                 raise ValueError("is a JPEG without a size")
             return Header("JPEG", height, width, _exif_orientation(exif))
-        if marker == 0:
-            continue
         length = max(struct.unpack(">H", file.read(2))[0] - 2, 0)
         if marker in _JPEG_FRAMES:
             height, width = struct.unpack_from(">xHH", file.read(length))
@@ -73,23 +75,32 @@ def _jpeg(file: BinaryIO) -> Header:
             exif = segment if segment.startswith(_EXIF_PREFIX) else b""
         else:
             file.seek(length, io.SEEK_CUR)
+    raise ValueError(_NO_PIXELS)
 
 
 def _png(file: BinaryIO) -> Header:
     width, height = struct.unpack(">16xII9x", file.read(33))
-    while True:
+    for _ in range(MAX_HEADER_PIECES):
         length, kind = struct.unpack(">I4s", file.read(8))
         if kind in (b"eXIf", b"IDAT"):
             exif = file.read(min(length, 1 << 20)) if kind == b"eXIf" else b""
             return Header("PNG", height, width, _exif_orientation(exif))
         file.seek(length + 4, io.SEEK_CUR)
+    raise ValueError(_NO_PIXELS)
 
 
 def _webp_or_bmp(file: BinaryIO, *, webp: bool) -> Header:
     from PIL.BmpImagePlugin import BmpImageFile
+    from PIL.Image import DecompressionBombError
     from PIL.WebPImagePlugin import WebPImageFile
 
-    image = WebPImageFile(file) if webp else BmpImageFile(file)
+    if file.seek(0, io.SEEK_END) > MAX_IMAGE_BYTES:  # Pillow reads all of a WebP to learn its size
+        raise ValueError(f"is larger than the limit of {in_units(MAX_IMAGE_BYTES)}")
+    file.seek(0)
+    try:
+        image = WebPImageFile(file) if webp else BmpImageFile(file)
+    except DecompressionBombError as error:
+        raise ValueError("is damaged, or has more pixels than Pillow opens") from error
     return Header("WebP" if webp else "BMP", image.height, image.width, _exif_orientation(image.info.get("exif", b"")))
 
 
@@ -113,7 +124,7 @@ def _exif_orientation(exif: bytes) -> int:
         return 1
     try:
         return _orientation(_tiff_tags(io.BytesIO(exif.removeprefix(_EXIF_PREFIX))))
-    except (struct.error, OverflowError):  # viewers show a picture with damaged EXIF data as it is stored
+    except (struct.error, OverflowError, ValueError):  # viewers show a picture with damaged EXIF data as it is stored
         return 1
 
 

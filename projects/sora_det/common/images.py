@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,16 +13,18 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.common.image_headers import Header, read_header
+from sora_det.common.limits import MAX_IMAGE_BYTES, MAX_JPEG_SCANS, MAX_PIXELS
+from sora_det.common.reading import open_file, read_file, unreadable
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"})
-MAX_PIXELS = 16384 * 16384
-"""The largest image that is decoded whole."""
 DRAWING_MARK = ".detections"
 """Ends the stem of every drawing. Such files are never sources or data, so a drawing cannot replace one or be one."""
 
 _PERCENTILES = (0.5, 99.5)
 _MAX_SAMPLES = 1 << 20
-_JPEG_END = b"\xff\xd9"
+_BORDER_SHARES = (0.005, 0.95)
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
+_JPEG_PROGRESSIVE = re.compile(rb"\xff[\xc2\xca]")
 # What libjpeg says when it fills in for missing data. Its other warnings leave the picture whole.
 _JPEG_LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
@@ -37,7 +40,7 @@ def read_image(path: str | Path) -> np.ndarray:
 
 def image_shape(path: str | Path) -> tuple[int, int]:
     """The height and width that `read_image` gives, from the header alone."""
-    with _naming(path), open(path, "rb") as file:
+    with _naming(path), open_file(path) as file:
         return read_header(file).upright_shape
 
 
@@ -51,6 +54,7 @@ def value_range(pixels: np.ndarray, valid_mask: np.ndarray | None = None) -> tup
     """The values that `to_rgb8` should show as black and white; one pair for all bands, so that colours stay.
 
     uint8 data keeps its range. Anything else gets the 0.5th and 99.5th percentiles, which hot pixels do not move.
+    Nor does a border of `is_fill` pixels, unless nearly all is fill: that is a few objects on a plain ground.
 
     Args:
         pixels: `(H, W)` or `(H, W, bands)`, of any real type.
@@ -60,14 +64,26 @@ def value_range(pixels: np.ndarray, valid_mask: np.ndarray | None = None) -> tup
         return 0.0, 255.0
     shown = _shown_bands(pixels)
     values = shown.reshape(-1, shown.shape[2]) if valid_mask is None else shown[valid_mask != 0]
-    values = values[:: len(values) // _MAX_SAMPLES + 1].astype(np.float64)
-    values = values[np.isfinite(values)]
+    values = values[:: len(values) // _MAX_SAMPLES + 1]
+    scene = values[~is_fill(values)]
+    bordered = _BORDER_SHARES[0] <= 1 - len(scene) / max(len(values), 1) <= _BORDER_SHARES[1]
+    values, scene = (each[np.isfinite(each)].astype(np.float64) for each in (values, scene))
     if not values.size:
         return 0.0, 1.0
-    low, high = np.percentile(values, _PERCENTILES)
+    low, high = np.percentile(scene if bordered and scene.size and np.ptp(scene) else values, _PERCENTILES)
     if low == high:  # a flat scene: the few pixels that differ are the picture
         low, high = values.min(), values.max()
     return float(low), float(high if high > low else low + 1)
+
+
+def is_fill(values: np.ndarray) -> np.ndarray:
+    """Which of `(N, bands)` pixels hold, in every band, a value that borders are filled with, often undeclared."""
+    ends = np.finfo(values.dtype) if values.dtype.kind == "f" else np.iinfo(values.dtype)
+    first = values[:, 0]
+    fill = (first == 0) | (first == np.float64(-9999)) | (first == ends.min) | (first == ends.max)
+    for band in values.T[1:]:
+        fill &= band == first
+    return fill
 
 
 def to_rgb8(pixels: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
@@ -95,16 +111,14 @@ def _shown_bands(pixels: np.ndarray) -> np.ndarray:
 def _naming(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError as error:
-        raise UserError(f"{path}: is missing. Check the path, or restore the file.") from error
     except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
     except ValueError as error:
         raise UserError(f"{path}: {error}. Replace or remove the file.") from error
 
 
 def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.ndarray]:
-    with open(path, "rb") as file:
+    with open_file(path) as file:
         header = read_header(file)
         if header.height * header.width > MAX_PIXELS:
             raise UserError(
@@ -114,8 +128,7 @@ def _decode(path: str | Path, *, thumbnail: bool = False) -> tuple[Header, np.nd
         if header.format == "TIFF":
             return header, _decode_tiff(path, header)
         header_end = file.tell()
-        file.seek(0)
-        data = file.read()
+    data = read_file(path, MAX_IMAGE_BYTES)
     pixels = _decode_jpeg(data, header_end, thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
     return header, turn_upright(pixels, header.orientation)
 
@@ -124,6 +137,8 @@ def _decode_jpeg(data: bytes, scan_start: int, thumbnail: bool) -> np.ndarray:
     """OpenCV and Pillow paint lost data grey and report success; simplejpeg passes libjpeg's warning on."""
     import simplejpeg
 
+    if _JPEG_PROGRESSIVE.search(data, 0, scan_start) and data.count(_JPEG_SCAN, scan_start) >= MAX_JPEG_SCANS:
+        raise ValueError(f"is a JPEG of over {MAX_JPEG_SCANS} scans")
     try:
         if thumbnail:
             return simplejpeg.decode_jpeg(data, min_height=1, min_width=1, min_factor=8)

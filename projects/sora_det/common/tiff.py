@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.enums import ColorInterp, Interleaving, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_BANDS, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_PIXELS, in_units
 from sora_det.common.resize import PAD_VALUE
+
+SAVE_IN_TILES = "Save it in tiles: gdal_translate -of COG IN.tif OUT.tif"
 
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
@@ -45,9 +49,8 @@ class Picture:
     """
 
     def __init__(self, path: str | Path, file: rasterio.DatasetReader, chosen: Sequence[int] | None = None) -> None:
+        _check_storage(path, file)
         meanings = file.colorinterp
-        if file.dtypes[0].startswith("complex"):
-            raise UserError(f"{path}: holds complex numbers. Save their amplitude as a raster, and give that.")
         if chosen is not None and (len(chosen) not in (1, 3) or not all(1 <= band <= file.count for band in chosen)):
             raise UserError(
                 f"{path}: has bands 1 to {file.count}, and --bands is {','.join(map(str, chosen))}. "
@@ -99,6 +102,22 @@ class Picture:
         if valid is not None and (self._alpha or self._has_mask):
             image[~valid] = PAD_VALUE
         return image
+
+
+def _check_storage(path: str | Path, file: rasterio.DatasetReader) -> None:
+    """A block is decoded whole, however little of it is asked for or lies within the picture."""
+    if file.count > MAX_BANDS:
+        raise UserError(f"{path}: has {file.count:,} bands, over {MAX_BANDS:,}. Keep a few with `gdal_translate -b`.")
+    if file.dtypes[0].startswith("complex"):
+        raise UserError(f"{path}: holds complex numbers. Save their amplitude as a raster, and give that.")
+    rows, columns = file.block_shapes[0]
+    pixel_bytes = np.dtype(file.dtypes[0]).itemsize * (1 if file.interleaving == Interleaving.band else file.count)
+    if rows * columns > MAX_PIXELS or rows * columns * pixel_bytes > MAX_BLOCK_BYTES:
+        raise UserError(
+            f"{path}: is stored in pieces of over {MAX_PIXELS:,} pixels or {in_units(MAX_BLOCK_BYTES)}. {SAVE_IN_TILES}"
+        )
+    if math.ceil(file.height / rows) * math.ceil(file.width / columns) > MAX_BLOCKS:
+        raise UserError(f"{path}: is stored in over {MAX_BLOCKS:,} pieces. {SAVE_IN_TILES}")
 
 
 def _usual_bands(meanings: Sequence[ColorInterp]) -> list[int]:

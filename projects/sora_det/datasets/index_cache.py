@@ -1,7 +1,8 @@
 """Remembering what was read from a data set's files, for as long as they stay the same.
 
 Entries are `.npz` files of plain arrays in the cache folder, since the data itself may be read-only. Each is
-swapped in whole, so ranks that index at the same time can at worst repeat each other's work.
+swapped in whole, so ranks that index at the same time can at worst repeat each other's work. Writing one
+removes those that have gone unused the longest.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import os
 import time
 import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +28,9 @@ Columns = dict[str, np.ndarray]
 # File systems keep time in ticks: of up to 10 ms, or of up to 2 s where they keep no fractions. A file that is
 # younger than a tick could change again unnoticed, so it is not cached yet.
 _FINE_TICK_NS, _COARSE_TICK_NS = 30_000_000, 2_000_000_000
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
+
+KEPT_DAYS, KEPT_ENTRIES, KEPT_BYTES = 60, 1000, 4 << 30
 
 
 def cached_columns(kind: str, paths: Sequence[str], read: Callable[[], Columns]) -> Columns:
@@ -104,18 +108,45 @@ def _entry(kind: str, place: str) -> Path:
 
 
 def _load(entry: Path) -> Columns:
+    """Nothing, unless the entry is whole."""
+    columns = {}
     try:
-        with entry.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        with zipfile.ZipFile(entry) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    columns[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+                    if member.read(1):  # its checksum is compared only at its end
+                        return {}
+        if columns.pop("arrays") != len(columns):
+            return {}
+    except Exception:  # a damaged archive raises nearly any kind
         return {}
+    with suppress(OSError):
+        os.utime(entry)
+    return columns
 
 
 def _store(entry: Path, columns: Columns) -> None:
     try:
         with atomic_path(entry) as scratch:
-            np.savez(scratch, **columns)  # type: ignore[arg-type]
+            np.savez(scratch, arrays=len(columns), **columns)  # type: ignore[arg-type]
+        _prune(entry)
     except UserError as error:
         logging.getLogger("sora_det").info(
             "The index is not cached (%s). Set SORA_DET_CACHE to a folder that can be written.", error.__cause__
         )
+
+
+def _prune(newest: Path) -> None:
+    """Other processes may be reading and pruning too; at worst they index their files again."""
+    entries = []
+    for path in newest.parent.glob("*.npz"):
+        with suppress(OSError):
+            status = path.stat()
+            entries.append((path == newest, status.st_mtime, status.st_size, path))
+    oldest, size = time.time() - KEPT_DAYS * 86400, 0
+    for count, (is_newest, used, length, path) in enumerate(sorted(entries, reverse=True), 1):
+        size += length
+        if not is_newest and (used < oldest or count > KEPT_ENTRIES or size > KEPT_BYTES):
+            with suppress(OSError):
+                path.unlink()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
+from sora_det.common.limits import MAX_TEXT_BYTES
+from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Split
 from sora_det.evaluation.protocols import detection_cap, score
 from sora_det.evaluation.scores import Scores
@@ -49,15 +52,20 @@ def read_record(folder: str | Path) -> dict[str, Any]:
     """The record in a run's folder; the file itself may be given too."""
     path = Path(folder) if Path(folder).is_file() else Path(folder, FILE_NAME)
     fix = "Give a folder written by `sora-det train`, `test` or `score --out`."
-    try:
-        record = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}). {fix}") from error
-    except ValueError as error:
-        raise UserError(f"{path}: is not JSON ({error}). {fix}") from error
+    record = read_json(path, fix)
     version = record.get("format_version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path}: has format {version}, and this version reads {FORMAT_VERSION}. Upgrade sora-det.")
-    if version != FORMAT_VERSION or not record.keys() >= set(_KEYS):
+    if version != FORMAT_VERSION or not record.keys() >= set(_KEYS) or not isinstance(record["extra"], dict):
         raise UserError(f"{path}: is not a run's record. {fix}")
     return record
+
+
+def read_json(path: Path, fix: str) -> Any:
+    """One of a run's own files. They are written by Python's encoder, and so may hold NaN."""
+    if not os.path.exists(path):
+        raise UserError(f"{path}: cannot be read (No such file or directory). {fix}")
+    try:
+        return json.loads(read_file(path, MAX_TEXT_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: is not JSON ({error}). {fix}") from error

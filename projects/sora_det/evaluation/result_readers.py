@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import re
 import tempfile
 import zipfile
 import zlib
@@ -20,13 +19,14 @@ import numpy as np
 from sora_det.common.boxes import from_xywh
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_COORDINATE, MAX_RESULT_BYTES, MAX_TEXT_BYTES, in_units
+from sora_det.common.reading import open_file, read_file_or_pipe
 from sora_det.datasets.annotations import Split, fold, offsets_of
 from sora_det.datasets.readers import text, visdrone
 from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
-from sora_det.datasets.readers.layout import MAX_COORDINATE, warn_about
+from sora_det.datasets.readers.layout import check_box_counts, check_class_count, warn_about
 from sora_det.evaluation.columns import group_order
 
-MAX_RESULT_BYTES = 4 << 30
 _ABSENT = -1
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
 _BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
@@ -54,6 +54,8 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     names = _names_by_id(path, split, {each.category_id for each in results if not each.category_name})
     labels: dict[str, int] = {}
     rows = [labels.setdefault(each.category_name or names[each.category_id], len(labels)) for each in results]
+    check_class_count(len(labels), path)
+    check_box_counts([str(path)] * len(split), np.bincount(images[images != _ABSENT]))
     scores = np.array([each.score for each in results], np.float64)
     found = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
     return _by_image(found, images, len(split))
@@ -68,18 +70,14 @@ def read_visdrone_zip(path: Path, split: Split) -> list[Detections]:
     """A submission. Only the split's own files are unpacked, under names of our making."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            with zipfile.ZipFile(path) as archive:
+            with open_file(path, MAX_RESULT_BYTES) as packed, zipfile.ZipFile(packed) as archive:
                 members = _pair_files(path, archive.namelist(), split)
-                sizes = [archive.getinfo(name).file_size for name in members.values()]
-                if max(sizes) > text.MAX_FILE_BYTES or sum(sizes) > MAX_RESULT_BYTES:
-                    raise UserError(
-                        f"{path}: unpacks to over {text.MAX_FILE_BYTES >> 20} MiB for one image or "
-                        f"{MAX_RESULT_BYTES >> 30} GiB in all. Keep fewer detections."
-                    )
+                _check_members(path, [archive.getinfo(name) for name in members.values()])
                 files = {image: str(Path(scratch, f"{image}.txt")) for image in members}
                 for image, name in members.items():
-                    Path(files[image]).write_bytes(archive.read(name))
-        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+                    with archive.open(name) as member:  # asked for everything, it inflates a gigabyte at a time
+                        Path(files[image]).write_bytes(member.read(MAX_TEXT_BYTES + 1))
+        except (OSError, EOFError, RuntimeError, ValueError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"{path}: cannot be unpacked ({error}). Unpack it, and give the folder.") from error
         try:
             return _read_text(path, files, split)
@@ -90,13 +88,24 @@ def read_visdrone_zip(path: Path, split: Split) -> list[Detections]:
             raise UserError(message) from error
 
 
+def _check_members(path: Path, members: Sequence[zipfile.ZipInfo]) -> None:
+    sizes = [member.file_size for member in members]
+    if max(sizes) > MAX_TEXT_BYTES or sum(sizes) > MAX_RESULT_BYTES:
+        raise UserError(
+            f"{path}: unpacks to over {in_units(MAX_TEXT_BYTES)} for one image or {in_units(MAX_RESULT_BYTES)} in "
+            "all. Keep fewer detections."
+        )
+    # Python inflates the other kinds without bound, whatever size they state.
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise UserError(f"{path}: is not compressed with deflate, as zips usually are. Unpack it, and give the folder.")
+
+
 def _parse_json(path: Path) -> list[_Result]:
-    data = text.read_bytes(str(path), MAX_RESULT_BYTES).removeprefix(codecs.BOM_UTF8)
+    data = read_file_or_pipe(path, MAX_RESULT_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
         return msgspec.json.decode(data, type=list[_Result], strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        byte = re.search(r"\(byte (\d+)\)", str(error))
-        line = f", line {len(data[: int(byte[1]) + 1].splitlines())}" if byte else ""
+        line = text.json_line(data, error)
         raise UserError(
             f"{path}{line}: is not a COCO results file ({error}). It should be a JSON list, in UTF-8, of objects with "
             "image_id, category_id, bbox (x, y, width, height) and score."

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import fold
-from sora_det.evaluation.record import FILE_NAME, read_record
+from sora_det.evaluation.record import FILE_NAME, read_json, read_record
 from sora_det.evaluation.rules import RULES
 
 logger = logging.getLogger("sora_det")
@@ -28,11 +28,12 @@ RunSource = str | Path | tuple[str, str | Path]
 _COPY_SECONDS = 5  # copying a folder leaves its files' times in any order, but close together
 
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100.001)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**15)]
 _Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 
 
 class _ClassScores(msgspec.Struct):
-    objects: int
+    objects: _Count
     AP: _Percent | None
     AP50: _Percent | None
 
@@ -69,14 +70,14 @@ class _Record(msgspec.Struct):
     name: str
     format: str
     split: str
-    images: int
+    images: _Count
     scores: _Scores
     ultralytics: _Scores
     extra: _Extra
 
 
 class _Epoch(msgspec.Struct):
-    epoch: int
+    epoch: _Count
     loss: float | None = None
     AP: float | None = None
     AP50: float | None = None
@@ -234,13 +235,13 @@ def _read_training(folder: Path, weights: str | None) -> Training | None:
     places = [folder]
     if weights:
         places = [Path(weights).parent]
-        if not places[0].exists() and folder.resolve().name == "test":  # the run has been moved
+        if not os.path.exists(places[0]) and folder.resolve().name == "test":  # the run has been moved
             places.append(folder.resolve().parent)
-    path = next((path for place in places if (path := place / "history.json").is_file()), None)
+    path = next((path for place in places if os.path.isfile(path := place / "history.json")), None)
     if path is None:
         return None
     try:
-        rows = msgspec.convert(json.loads(path.read_bytes()), Annotated[list[_Epoch], msgspec.Meta(min_length=1)])
+        rows = msgspec.convert(read_json(path, "Restore it."), Annotated[list[_Epoch], msgspec.Meta(min_length=1)])
         validated, _ = _read(path.with_name(FILE_NAME))
     except (OSError, ValueError, msgspec.ValidationError, UserError) as error:
         logger.warning("%s is left out of the training curves (%s).", path, error)

@@ -12,6 +12,8 @@ from typing import Any, Literal
 import msgspec
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_EXPORT_BYTES
+from sora_det.common.reading import read_file
 from sora_det.common.spec import SPEC_KEY, ModelSpec
 from sora_det.compat.telemetry import import_silently
 
@@ -101,10 +103,7 @@ def to_metadata(spec: ModelSpec, details: Details) -> dict[str, str]:
 def _read(path: Path) -> bytes:
     if not os.path.isfile(path):
         raise UserError(f"{path}: no such file. Give a model from `sora-det export`; OpenVINO's is an .xml and a .bin.")
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+    return read_file(path, MAX_EXPORT_BYTES)
 
 
 def _description(metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, Details]:
@@ -115,7 +114,7 @@ def _description(metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, De
         details = msgspec.json.decode(metadata[DETAILS_KEY], type=Details)
         if len(details.sizes) < 4:
             raise msgspec.DecodeError("a size is missing")
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{path}: its model description is damaged ({error}). {EXPORT_AGAIN}") from error
     return spec, details
 

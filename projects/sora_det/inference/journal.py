@@ -1,13 +1,15 @@
 """What has been found in a source so far, kept on disk so that a stopped job can go on.
 
 A journal is a file of JSON lines that only grows. Its name is a hash of all that the results depend on, so results
-of other weights, other options or a changed file are never found under it.
+of other weights, other options or a changed file are never found under it. Each line ends with a checksum of
+the journal so far, and a damaged journal counts up to the line before the damage.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -61,6 +63,8 @@ class End(msgspec.Struct, tag=True):
 
 
 _DECODER = msgspec.json.Decoder(Begin | Part | End)
+_ENDING = b',"crc":"%08x"}\n'
+_ENDING_BYTES = len(_ENDING % 0)
 
 
 class Journal:
@@ -80,13 +84,17 @@ class Journal:
 
     def load(self) -> Journal:
         self._forget()
-        for entry, size in self._entries():
-            self._note(entry, size)
+        for entry, line in self._entries():
+            self._note(entry, line)
         return self
 
     def add(self, *entries: Begin | Part | End) -> None:
         """Append, after cutting off any line that a killed job left unfinished."""
-        lines = [msgspec.json.encode(entry) + b"\n" for entry in entries]
+        lines, crc = [], self._crc
+        for entry in entries:
+            start = msgspec.json.encode(entry)[:-1]
+            lines.append(start + _ENDING % zlib.crc32(start, crc))
+            crc = zlib.crc32(lines[-1], crc)
         try:
             with self.path.open("ab") as file:
                 file.truncate(self._size)
@@ -94,7 +102,7 @@ class Journal:
         except OSError as error:
             raise UserError(f"{self.path}: cannot be written ({error.strerror}). Free some space.") from error
         for entry, line in zip(entries, lines, strict=True):
-            self._note(entry, len(line))
+            self._note(entry, line)
 
     def start_again(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -103,20 +111,29 @@ class Journal:
     def parts(self) -> Iterator[Part]:
         return (entry for entry, _ in self._entries() if isinstance(entry, Part))
 
-    def _entries(self) -> Iterator[tuple[Begin | Part | End, int]]:
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError), self.path.open("rb") as file:
+    def _entries(self) -> Iterator[tuple[Begin | Part | End, bytes]]:
+        """The first release wrote no checksums, so lines may lack one until a line has one."""
+        crc, checked = 0, False
+        with (
+            suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError, RecursionError),
+            self.path.open("rb") as file,
+        ):
             for line in file:
-                if line.endswith(b"\n"):
-                    yield _DECODER.decode(line), len(line)
+                start, ending = line[:-_ENDING_BYTES], line[-_ENDING_BYTES:]
+                checked |= b'"crc":' in ending
+                if not (ending == _ENDING % zlib.crc32(start, crc) if checked else line.endswith(b"\n")):
+                    return
+                yield _DECODER.decode(line), line
+                crc = zlib.crc32(line, crc)
 
     def _forget(self) -> None:
         self.begin: Begin | None = None
         self.end: End | None = None
-        self.count = self._size = 0
+        self.count = self._size = self._crc = 0
         self.bands: int | None = None
 
-    def _note(self, entry: Begin | Part | End, size: int) -> None:
-        self._size += size
+    def _note(self, entry: Begin | Part | End, line: bytes) -> None:
+        self._size, self._crc = self._size + len(line), zlib.crc32(line, self._crc)
         if isinstance(entry, Begin):
             self.begin = entry
         elif isinstance(entry, Part):

@@ -15,12 +15,13 @@ from rasterio.errors import CRSError, RasterioError
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import MAX_PIXELS, to_rgb8, value_range
+from sora_det.common.images import is_fill, to_rgb8, value_range
+from sora_det.common.limits import MAX_PIXELS, MAX_RASTER_PIXELS, MAX_RASTER_SIDE
+from sora_det.common.reading import open_file
 from sora_det.common.resize import PAD_VALUE, resize
-from sora_det.common.tiff import Picture, open_tiff
+from sora_det.common.tiff import SAVE_IN_TILES, Picture, open_tiff
 from sora_det.inference.row_cache import Pixels, RowCache
 
-MAX_SIDE = 2_000_000
 _SMALL_PIXELS = 4096 * 4096
 _SLAB_ROWS = 256
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
@@ -46,12 +47,15 @@ class Raster:
 
     def __init__(self, path: str | Path, bands: Sequence[int] | None = None) -> None:
         self.path = Path(path)
+        open_file(path).close()  # GDAL would wait at a pipe
         with self._open() as file:
             self.shape: tuple[int, int] = file.shape
+            self._check_size()
             self.crs, self.transform = file.crs, file.transform
             self._picture = Picture(self.path, file, bands)
             self._block = _block_shape(file)
-        self._check_limits()
+        if max(self._block[0], min(_WINDOW, self.shape[0])) * self._block[1] > MAX_PIXELS:
+            raise UserError(f"{self.path}: is stored in pieces too large to read by window. {SAVE_IN_TILES}")
         self.small = math.prod(self.shape) <= _SMALL_PIXELS
         self._rows = RowCache(self.shape, math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0])
 
@@ -106,20 +110,20 @@ class Raster:
             top, left = index // across * rows, index % across * columns
             values, valid = self._read_values(top, left, min(rows, height - top), min(columns, width - left))
             values = values.reshape(-1, values.shape[2]) if valid is None else values[valid]
-            if len(values):
+            if not is_fill(values).all():
                 samples.append(values[random.integers(len(values), size=_SAMPLES_PER_BLOCK)])
             if len(samples) == _SAMPLE_BLOCKS:
                 break
         return value_range(np.concatenate(samples)[None] if samples else np.empty((0, 0)))
 
-    def _check_limits(self) -> None:
-        if max(self.shape) > MAX_SIDE:
-            raise UserError(f"{self.path}: has a side of {max(self.shape):,} px, over {MAX_SIDE:,}. Cut it into parts.")
-        if max(self._block[0], min(_WINDOW, self.shape[0])) * self._block[1] > MAX_PIXELS:
-            raise UserError(
-                f"{self.path}: is stored in pieces too large to read by window. "
-                "Save it in tiles: gdal_translate -of COG IN.tif OUT.tif"
-            )
+    def _check_size(self) -> None:
+        if max(self.shape) > MAX_RASTER_SIDE:
+            fault = f"a side of {max(self.shape):,} px, over {MAX_RASTER_SIDE:,}"
+        elif math.prod(self.shape) > MAX_RASTER_PIXELS:
+            fault = f"{math.prod(self.shape):,} pixels, over {MAX_RASTER_PIXELS:,}"
+        else:
+            return
+        raise UserError(f"{self.path}: has {fault}. Cut it into parts.")
 
     @contextmanager
     def _open(self) -> Iterator[rasterio.DatasetReader]:

@@ -17,7 +17,9 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.image_headers import read_header
-from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES, MAX_PIXELS, read_image, turn_upright
+from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES, read_image, turn_upright
+from sora_det.common.limits import MAX_PIXELS
+from sora_det.common.reading import open_file
 
 if TYPE_CHECKING:
     from sora_det.inference.rasters import Raster
@@ -76,9 +78,9 @@ def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndar
 def tiff_orientation(path: str | Path) -> int | None:
     """A TIFF's orientation tag. None for any other file, and for one that cannot be read."""
     try:
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             header = read_header(file)
-    except (OSError, ValueError):
+    except (OSError, UserError, ValueError):
         return None
     return header.orientation if header.format == "TIFF" else None
 

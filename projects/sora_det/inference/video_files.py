@@ -15,9 +15,9 @@ import av
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_FRAME_PIXELS
 from sora_det.inference.sources import is_address, public_name
 
-MAX_FRAME_PIXELS = 8192 * 8192
 TIMEOUT_SECONDS = 15
 # FFmpeg chooses a format by content. Playlists, which name other files and addresses, are not among these.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,h264,hevc"

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from sora_det.common.detections import Detections
+from sora_det.common.names import for_spreadsheet
 from sora_det.evaluation.results import coco_records, visdrone_text
 from sora_det.inference.journal import Journal
 from sora_det.inference.sources import Source
@@ -24,7 +25,6 @@ Record = dict[str, Any]
 _CHUNK = 20000
 _CSV_KEYS = ("image_id", "file_name", "frame", "time", "track_id", "category_id", "category_name", "score")
 _CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_longitude", "gps_altitude")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def whole_picture(journal: Journal, classes: Classes) -> Detections:
@@ -110,5 +110,4 @@ def _csv_lines(rows: Iterable[Sequence[object]]) -> bytes:
 
 
 def _as_text(value: object) -> object:
-    """Keep spreadsheets from running a name as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+    return for_spreadsheet(value) if isinstance(value, str) else value

@@ -6,19 +6,25 @@ class and function that the file names: nothing is imported, and the only calls 
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from sora_det.common.errors import UserError
 from sora_det.common.spec import ModelSpec
-from sora_det.models.weights import NETWORK_PREFIX, SPEC_KEY
+from sora_det.models.weights import (
+    NETWORK_PREFIX,
+    SPEC_KEY,
+    check_file,
+    check_state,
+    is_archive,
+    is_plain,
+    read_safetensors,
+)
 
 _WRAPPERS = ("ema", "model", "state_dict")
 """Where trainers keep the model in a checkpoint, the better one first."""
@@ -55,7 +61,7 @@ def read_tensors(path: Path) -> NamedTensors:
         state = {
             name.removeprefix("module.").removeprefix(NETWORK_PREFIX): value
             for name, value in content.items()
-            if _is_plain(value)
+            if is_plain(value)
         }
     except UserError:
         raise
@@ -66,15 +72,16 @@ def read_tensors(path: Path) -> NamedTensors:
         ) from error
     if not state:
         raise UserError(f"{path}: holds no model's tensors. Give a weights file, such as yolov9s.pt.")
+    check_state(path, state)
     return NamedTensors(state, classes)
 
 
 def _load(path: Path) -> tuple[Any, Mapping[str, Any]]:
     """The file's content and its metadata."""
     if path.suffix.lower() == ".safetensors":
-        with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    names = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        return read_safetensors(path)
+    check_file(path)
+    names = get_unsafe_globals_in_checkpoint(path) if is_archive(path) else []
     with safe_globals([(_Inert, name) for name in names]):
         content = torch.load(path, map_location="cpu", weights_only=True)
     notes = content.get("meta") if isinstance(content, Mapping) else None
@@ -100,7 +107,3 @@ def _mmdet_classes(meta: Mapping[str, Any]) -> tuple[str, ...] | None:
     """MMDetection 3 keeps them in `dataset_meta`, at first in capitals, and MMDetection 2 in `meta` itself."""
     facts = meta["dataset_meta"] if isinstance(meta.get("dataset_meta"), Mapping) else meta
     return _class_names(facts.get("classes", facts.get("CLASSES")))
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_quantized)

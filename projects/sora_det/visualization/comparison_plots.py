@@ -15,9 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from sora_det.common.names import one_line
 from sora_det.evaluation.runs import Run
 from sora_det.evaluation.tables import Entry, Group
-from sora_det.visualization.table_formats import one_line
 
 _LEGEND_ROWS = 20
 _LONGEST_NAME = 44

@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from sora_det.common.detections import Detections
 from sora_det.common.files import atomic_path
 from sora_det.common.images import write_jpeg
+from sora_det.common.names import one_line
 from sora_det.datasets.inspection import LEAST_SIDE, Objects
 from sora_det.visualization.drawing import draw_detections
 
@@ -59,7 +60,7 @@ def plot_sizes(path: Path, classes: Sequence[str], splits: Mapping[str, Objects]
     most = max(crowd.max() for crowd in crowds.values())
     steps = np.arange(0.5, most + (step := math.ceil(most / 30)), step)
     for name, values in sides.items():
-        by_split.stairs(_percent(values.clip(edges[0], edges[-1]), edges), edges, label=name, linewidth=1.8)
+        by_split.stairs(_percent(values.clip(edges[0], edges[-1]), edges), edges, label="split", linewidth=1.8)
         crowding.stairs(_percent(crowds[name], steps), steps, linewidth=1.8)
     spans = np.array([np.percentile(every_side[labels == label], (10, 50, 90)) for label in shown])
     by_class.hlines(np.arange(len(shown)), spans[:, 0], spans[:, 2], color="0.6", linewidth=3)
@@ -72,7 +73,9 @@ def plot_sizes(path: Path, classes: Sequence[str], splits: Mapping[str, Objects]
         axes.set_xlim(edges[0], edges[-1])
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         _finish(axes, title, f"shorter side in pixels, at input size {size}")
-    by_split.legend(frameon=False)
+    # The names go in afterwards: a legend would drop one that starts with an underscore.
+    for text, name in zip(by_split.legend(frameon=False).get_texts(), sides, strict=False):
+        text.set(text=one_line(name), parse_math=False)
     crowding.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _finish(crowding, "% of images with objects", "objects in the image")
     _save(figure, path)
@@ -102,13 +105,13 @@ def _name_rows(axes: Axes, classes: Sequence[str], shown: np.ndarray) -> None:
     """Names beyond ASCII get their class's number too, which can be read even where no font has their script."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     fonts = ["DejaVu Sans", *(font for font in _WIDE_FONTS if font in installed)]
-    names = [("" if classes[n].isascii() else f"#{n} ") + classes[n][:_LONGEST_NAME] for n in shown]
+    names = [("" if classes[n].isascii() else f"#{n} ") + one_line(classes[n][:_LONGEST_NAME]) for n in shown]
     axes.set_yticks(np.arange(len(shown)), names, parse_math=False, fontfamily=fonts)
     axes.set_ylim(len(shown) - 0.4, -0.6)
 
 
 def _finish(axes: Axes, title: str, x_label: str) -> None:
-    axes.set_title(title, loc="left", fontsize=11, parse_math=False)
+    axes.set_title(one_line(title), loc="left", fontsize=11, parse_math=False)
     axes.set_xlabel(x_label)
     axes.spines[["top", "right"]].set_visible(False)
 

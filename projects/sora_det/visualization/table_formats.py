@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from sora_det.common.names import for_spreadsheet, one_line
 from sora_det.evaluation.runs import DATA_NAMES
 from sora_det.evaluation.tables import Cell, Row, Table
 
@@ -31,11 +32,6 @@ _LATEX_LETTERS = {
 _LATEX_ACCENTS = dict(
     zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030c\u0327", "`'^~=u.\"rvc", strict=True)
 )
-
-
-def one_line(text: str) -> str:
-    """Line breaks and other control characters become spaces."""
-    return "".join(letter if letter.isprintable() else " " for letter in text).strip()
 
 
 def markdown(table: Table) -> str:
@@ -155,8 +151,7 @@ def _facts(table: Table, row: Row) -> dict[str, Any]:
 
 def _csv_cell(cell: Cell) -> Cell:
     if isinstance(cell, str):
-        # A spreadsheet runs a cell that starts with one of these signs, and in many countries splits at semicolons.
-        return re.sub(r"(^|;\s*)(?=[=+\-@])", r"\1'", one_line(cell))
+        return for_spreadsheet(one_line(cell))
     if isinstance(cell, float):
         return int(cell) if cell.is_integer() else round(cell, 4)
     return int(cell) if isinstance(cell, bool) else cell

@@ -15,15 +15,16 @@ import numpy as np
 
 from sora_det.common.boxes import from_xywh
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_COCO_BYTES, MAX_COORDINATE, MAX_TEXT_BYTES
+from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split, fold
 from sora_det.datasets.index_cache import Columns, cached_columns
 from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Tree, is_inner_folder, split_word, stem
-from sora_det.datasets.readers.layout import MAX_COORDINATE, Layout, build_split, distinct_classes, rows_beyond
-from sora_det.datasets.readers.text import read_bytes, read_start
+from sora_det.datasets.readers.layout import Layout, build_split, distinct_classes, rows_beyond
+from sora_det.datasets.readers.text import json_line, read_start
 
 TITLE = "COCO JSON"
 SEADRONESSEE_CLASSES = ("swimmer", "boat", "jetski", "life_saving_appliances", "buoy")
-MAX_JSON_BYTES = 8 << 30
 
 _REGION_NAME = re.compile(r"ignored([-_ ]regions?)?")
 _SURE_NAME = re.compile(r"instances|_annotations|.*\.coco$", re.IGNORECASE)
@@ -83,7 +84,7 @@ def read(tree: Tree, found: list[str]) -> Layout:
     spellings: dict[str, str] = {}
     for split in sorted(splits, key=lambda split: not split.name.startswith("train")):
         spellings |= {fold(name): name for name in split.classes if fold(name) not in spellings}
-    classes = tuple(spellings.values())
+    classes = distinct_classes(list(spellings.values()), tree.root)
     if not classes:
         raise UserError(f"{found[0]}: lists no classes. Add them under `categories`.")
     format = "seadronessee" if set(spellings) == set(SEADRONESSEE_CLASSES) else "coco"
@@ -114,7 +115,8 @@ def _is_coco(path: str) -> bool:
     if not start.startswith("{"):
         return is_inner_folder(stem(path))
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(b'"file_name"') >= 0 and data.find(b'"images"') >= 0
+        end = len(data) if len(data) <= MAX_COCO_BYTES else MAX_TEXT_BYTES
+        return data.find(b'"file_name"', 0, end) >= 0 and data.find(b'"images"', 0, end) >= 0
 
 
 def _read_split(tree: Tree, name: str, path: str) -> Split:
@@ -133,7 +135,7 @@ def _read_split(tree: Tree, name: str, path: str) -> Split:
 
 
 def _parse(path: str) -> _File:
-    data = read_bytes(path, MAX_JSON_BYTES).removeprefix(codecs.BOM_UTF8)
+    data = read_file(path, MAX_COCO_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
         try:
             return msgspec.json.decode(data, type=_File, strict=False)
@@ -145,10 +147,8 @@ def _parse(path: str) -> _File:
     except msgspec.ValidationError as error:
         raise UserError(f"{path}: is not a COCO annotation file ({error}). Correct it, or give another.") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        byte = re.search(r"\(byte (\d+)\)", str(error))
-        line = f", line {len(data[: int(byte[1]) + 1].splitlines())}" if byte else ""
         raise UserError(
-            f"{path}{line}: is not valid JSON in UTF-8 ({error}). Correct it or export it again."
+            f"{path}{json_line(data, error)}: is not valid JSON in UTF-8 ({error}). Correct it or export it again."
         ) from error
 
 

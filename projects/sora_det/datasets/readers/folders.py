@@ -48,6 +48,11 @@ def stem(path: str) -> str:
     return path.rpartition(os.sep)[2].rpartition(".")[0]
 
 
+def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
+    """Pipes and devices are passed over. A broken link stays, to be reported."""
+    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)
+
+
 class Folder:
     """One folder's listing, sorted, without hidden files. A folder that is not there is empty."""
 
@@ -63,11 +68,11 @@ class Folder:
                     name = entry.name
                     if name[0] == "." or name in _PASSED_OVER:
                         continue
-                    if entry.is_dir():
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
                         self.folders.append(name)
-                    else:
+                    elif _is_file_or_broken(entry):
                         self._by_suffix.setdefault(name[name.rfind(".") :].lower(), []).append(name)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             pass
         except OSError as error:
             raise UserError(f"{path}: cannot be listed ({error.strerror}). Check its permissions.") from error

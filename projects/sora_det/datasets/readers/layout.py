@@ -11,12 +11,11 @@ import numpy as np
 
 from sora_det.common.boxes import area
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_BOXES, MAX_BOXES_PER_IMAGE, MAX_CLASSES, MAX_NAME_LETTERS
+from sora_det.common.names import for_terminal
 from sora_det.datasets.annotations import Split, fold, offsets_of
 from sora_det.datasets.image_checks import header_shapes
 from sora_det.datasets.readers.folders import stem
-
-MAX_COORDINATE = 1e9
-MAX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ def build_split(
     A shape of zero is read from the image. Where there is no image either, it becomes the smallest that holds the
     boxes: that is enough to score, and `check_images` stops whatever needs the pixels.
     """
+    check_box_counts(paths, counts)
     offsets = offsets_of(counts)
     shapes = shapes.astype(np.int64)
     unknown = np.flatnonzero((shapes <= 0).any(axis=1))
@@ -72,6 +72,18 @@ def build_split(
     )
 
 
+def check_box_counts(paths: Sequence[str], counts: Sequence[int] | np.ndarray, earlier: int = 0) -> None:
+    """Refuse too many boxes in one of these files or images, or in all of them and `earlier` ones together."""
+    if np.max(counts, initial=0) > MAX_BOXES_PER_IMAGE:
+        raise too_many_boxes(paths[int(np.argmax(counts))])
+    if earlier + np.sum(counts) > MAX_BOXES:
+        raise UserError(f"{paths[-1]}: its split has over {MAX_BOXES:,} boxes. Divide the split into parts.")
+
+
+def too_many_boxes(path: str) -> UserError:
+    return UserError(f"{path}: has over {MAX_BOXES_PER_IMAGE:,} boxes for one image. Cut the image into tiles.")
+
+
 def counts_per_image(files: Sequence[str | None], counts: np.ndarray) -> np.ndarray:
     """Spread the row counts of the annotation files that exist over all images."""
     spread = np.zeros(len(files), np.int64)
@@ -87,23 +99,31 @@ def rows_beyond(table: np.ndarray, limit: float) -> np.ndarray:
 
 
 def distinct_classes(names: Sequence[str], source: str) -> tuple[str, ...]:
-    """Class names as listed in the file `source`, refused if they cannot be told apart."""
-    seen = set()
-    for name in names:
-        if not name or fold(name) in seen:
+    """Class names as listed in the file `source`, stripped, and refused if they cannot be told apart or written."""
+    check_class_count(len(names), source)
+    classes: dict[str, str] = {}
+    for name in map(str.strip, names):
+        if len(name) > MAX_NAME_LETTERS:
+            raise UserError(f"{source}: the class {name[:40]!r}... has over {MAX_NAME_LETTERS:,} letters. Shorten it.")
+        if name.encode(errors="ignore").decode() != name:
+            raise UserError(f"{source}: the class {name!r} is not valid Unicode. Write its letters without escapes.")
+        if not name or fold(name) in classes:
             fault = f"two classes are called {name!r}" if name else "a class has no name"
             raise UserError(f"{source}: {fault}. Give each class a name of its own.")
-        seen.add(fold(name))
-    if len(names) > MAX_CLASSES:
-        raise UserError(f"{source}: has {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Merge some.")
-    return tuple(names)
+        classes[fold(name)] = name
+    return tuple(classes.values())
+
+
+def check_class_count(count: int, source: object) -> None:
+    if count > MAX_CLASSES:
+        raise UserError(f"{source}: has too many classes: the limit is {MAX_CLASSES:,}. Merge some.")
 
 
 def warn_about(paths: Sequence[str], what: str) -> None:
     """Report files that may be a mistake but need not be."""
     if paths:
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-        logging.getLogger("sora_det").warning("%s%s: %s.", paths[0], more, what)
+        logging.getLogger("sora_det").warning("%s%s: %s.", for_terminal(paths[0]), more, what)
 
 
 def _ids_from_names(paths: list[str]) -> list[int | str]:

@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_BOXES_PER_IMAGE, MAX_TEXT_BYTES
 from sora_det.common.progress import progress
+from sora_det.common.reading import open_file, read_file
 from sora_det.datasets.index_cache import Columns
 from sora_det.datasets.readers.folders import Folder, split_word, stem
+from sora_det.datasets.readers.layout import check_box_counts, too_many_boxes
 
 CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels.txt", "label_list.txt")
-MAX_FILE_BYTES = 64 << 20
-"""Of one image's annotations or one list. The densest aerial scenes take about 5 MiB."""
 
-_BATCH_FILES = 256
+_BATCH_FILES, _BATCH_LINES = 256, 200_000
+_LF, _CR = b"\n\r"
 _SPLIT_LISTS = ("train", "val", "valid", "validation", "trainval", "test")
 
 
-def read_bytes(path: str, limit: int = MAX_FILE_BYTES) -> bytes:
+def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
     try:
-        with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size <= limit:
-                return file.read()
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
-    raise UserError(f"{path}: is larger than the limit of {limit >> 20:,} MiB. Check that it is the right file.")
-
-
-def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
-    try:
-        return read_bytes(path, limit).decode().removeprefix("\ufeff")
+        return read_file(path, limit).decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -57,9 +48,9 @@ def look_like(paths: Sequence[str], row: re.Pattern[str]) -> bool:
 
 def read_start(path: str) -> str:
     try:
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             return file.read(4096).decode("utf-8-sig", "replace")
-    except OSError:
+    except (OSError, UserError):
         return ""
 
 
@@ -97,10 +88,9 @@ def read_rows(
     """
     tables = [np.zeros((0, columns))]
     counts: list[int] = []
+    total = 0
     with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
-        for start in range(0, len(paths), _BATCH_FILES):
-            batch = paths[start : start + _BATCH_FILES]
-            files = [read_text(path).strip().splitlines() for path in batch]
+        for batch, files in _batches(paths):
             table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], columns, delimiter)
             if table is None:
                 parsed = [_parse_lines(path, parse_line) for path in batch]
@@ -108,6 +98,8 @@ def read_rows(
                 counts += map(len, parsed)
             else:
                 counts += map(len, files)
+            check_box_counts(batch, counts[-len(batch) :], total)
+            total += len(table)
             tables.append(table)
             bar.update(len(batch))
     return {"rows": np.concatenate(tables), "counts": np.array(counts, np.int64)}
@@ -126,11 +118,32 @@ def locate_row(paths: Sequence[str], counts: np.ndarray, row: int) -> tuple[str,
     return paths[file], row - int(counts[:file].sum())
 
 
+def json_line(data: bytes, error: Exception) -> str:
+    """The line that a decoder's error speaks of, to follow a file's name; nothing if it names no place."""
+    byte = re.search(r"\(byte (\d+)\)", str(error))
+    return f", line {1 + max(data.count(end, 0, int(byte[1])) for end in (_LF, _CR))}" if byte else ""
+
+
 def numbers(fields: Sequence[str]) -> list[float]:
     try:
         return [float(field) for field in fields]
     except ValueError:
         raise ValueError("holds something other than plain numbers. Correct or remove the line") from None
+
+
+def _batches(paths: Sequence[str]) -> Iterator[tuple[Sequence[str], list[list[str]]]]:
+    """A few files at a time, and the lines of each. As lines, a file takes many times its size."""
+    files: list[list[str]] = []
+    lines = 0
+    for stop, path in enumerate(paths, 1):
+        text = read_text(path).strip()
+        if len(text) > MAX_BOXES_PER_IMAGE and max(map(text.count, "\n\r")) >= MAX_BOXES_PER_IMAGE:
+            raise too_many_boxes(path)
+        files.append(text.splitlines())
+        lines += len(files[-1])
+        if len(files) == _BATCH_FILES or lines >= _BATCH_LINES or stop == len(paths):
+            yield paths[stop - len(files) : stop], files
+            files, lines = [], 0
 
 
 def _parse_regular(lines: list[str], columns: int, delimiter: str | None) -> np.ndarray | None:

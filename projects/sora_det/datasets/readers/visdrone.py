@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_COORDINATE
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.datasets.index_cache import Columns, cached_columns
 from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Folder, Tree, stem
 from sora_det.datasets.readers.layout import (
-    MAX_COORDINATE,
     Layout,
     build_split,
     counts_per_image,

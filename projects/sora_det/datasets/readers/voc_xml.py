@@ -10,13 +10,14 @@ from xml.parsers import expat
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_COORDINATE, MAX_NAME_LETTERS, MAX_TEXT_BYTES
 from sora_det.common.progress import progress
+from sora_det.common.reading import read_file
 from sora_det.datasets.index_cache import Columns
-from sora_det.datasets.readers.layout import MAX_COORDINATE, rows_beyond
-from sora_det.datasets.readers.text import locate_row, read_bytes
+from sora_det.datasets.readers.layout import check_class_count, rows_beyond
+from sora_det.datasets.readers.text import locate_row
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "2": True, "true": True}
-_MAX_NAME = 200
 
 
 def read_files(paths: Sequence[str]) -> Columns:
@@ -34,7 +35,7 @@ def read_files(paths: Sequence[str]) -> Columns:
             try:
                 text = element.find("bndbox").findtext  # type: ignore[union-attr]
                 name = element.findtext("name", "").strip()
-                if not 0 < len(name) <= _MAX_NAME:
+                if not 0 < len(name) <= MAX_NAME_LETTERS:
                     raise ValueError(name)
                 rows += (
                     float(text("xmin", "")),
@@ -46,6 +47,7 @@ def read_files(paths: Sequence[str]) -> Columns:
                 )
             except (AttributeError, ValueError, KeyError) as error:
                 raise _object_error(path, index) from error
+        check_class_count(len(names), path)
     table = np.array(rows, np.float64).reshape(-1, 6)
     if (bad := rows_beyond(table, MAX_COORDINATE)).any():
         raise _object_error(*locate_row(paths, np.array(counts), int(bad.argmax())))
@@ -61,7 +63,7 @@ def read_files(paths: Sequence[str]) -> Columns:
 
 def line_of_object(path: str, index: int) -> int:
     """The line on which a file's object number `index` starts."""
-    data = read_bytes(path)
+    data = read_file(path, MAX_TEXT_BYTES)
     body = _without_leading_space(data)
     parser = expat.ParserCreate()
     lines: list[int] = []
@@ -82,7 +84,7 @@ def _without_leading_space(data: bytes) -> bytes:
 
 
 def _parse(path: str) -> ElementTree.Element:
-    data = read_bytes(path)
+    data = read_file(path, MAX_TEXT_BYTES)
     body = _without_leading_space(data)
     try:
         if b"<!" in body or b"\0" in body:  # may declare entities: worth the slower parser, which refuses them

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_CLASSES
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import header_shapes, refuse_images
 from sora_det.datasets.index_cache import Columns, cached_columns
@@ -25,7 +26,6 @@ from sora_det.datasets.readers.folders import (
     stem,
 )
 from sora_det.datasets.readers.layout import (
-    MAX_CLASSES,
     Layout,
     build_split,
     counts_per_image,

@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_CLASSES, MAX_YAML_BYTES
+from sora_det.common.reading import read_file
 from sora_det.datasets.readers.folders import Folder, Tree, split_word
-from sora_det.datasets.readers.layout import MAX_CLASSES, distinct_classes
-from sora_det.datasets.readers.text import missing_image, read_bytes, read_lines, read_text
+from sora_det.datasets.readers.layout import distinct_classes
+from sora_det.datasets.readers.text import missing_image, read_lines, read_text
 
-_CLASS_KEY = re.compile(rb"""(^|[{,\r\xbf])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
-_SPLIT_KEY = re.compile(rb"""(^|[{,\r\xbf])\s*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
-_MAX_BYTES = 1 << 20
+_CLASS_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(names|nc)["']?\s*:""", re.MULTILINE)
+_SPLIT_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def description_files(folder: Folder) -> list[str]:
     for path in folder.files(".yaml", ".yml"):
         if os.path.basename(path).lower() in ("data.yaml", "data.yml", "dataset.yaml"):
             return [path]
-        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_BYTES:
-            data = read_bytes(path)
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_YAML_BYTES:
+            data = read_file(path, MAX_YAML_BYTES)
             if _CLASS_KEY.search(data) and _SPLIT_KEY.search(data):
                 found.append(path)
     return found
@@ -90,10 +91,10 @@ def description_files(folder: Folder) -> list[str]:
 def read_description(path: str) -> Description:
     import yaml
 
-    text = read_text(path, _MAX_BYTES)
+    text = read_text(path, MAX_YAML_BYTES)
     try:  # the base loader builds nothing but text, so a class called `no` or `007` keeps its name
         content = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         raise UserError(f"{path}{line}: is not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from error
@@ -103,8 +104,8 @@ def read_description(path: str) -> Description:
     splits = {}
     for key in ("train", "val", "valid", "validation", "test"):
         if key in content:
-            splits[split_word(key) or key] = _texts(path, key, content[key])
-    root = _texts(path, "path", content.get("path", ""))[0]
+            splits[split_word(key) or key] = _paths(path, key, content[key])
+    root = _paths(path, "path", content.get("path", ""))[0]
     return Description(path, _classes(path, content), root, splits, "kpt_shape" in content)
 
 
@@ -121,10 +122,18 @@ def _classes(path: str, content: dict[str, object]) -> tuple[str, ...]:
         names = [str(number) for number in range(min(int(count), MAX_CLASSES + 1))]
     if not names or not isinstance(names, list):
         raise UserError(f"{path}: lists no classes. Add them as `names: [car, boat]`.")
-    classes = distinct_classes([name.strip() for name in _texts(path, "names", names)], path)
+    classes = distinct_classes(_texts(path, "names", names), path)
     if count is not None and int(count) != len(classes):
         raise UserError(f"{path}: `nc` is {count}, but `names` lists {len(classes)} classes. Correct one of them.")
     return classes
+
+
+def _paths(path: str, key: str, value: object) -> list[str]:
+    """Each once: by aliases, a small file can name a folder many thousand times."""
+    entries = list(dict.fromkeys(_texts(path, key, value)))
+    if any(re.search("[\0\ud800-\udfff]", entry) for entry in entries):
+        raise UserError(f"{path}: `{key}` holds an escape that no path can have. Put it in single quotes.")
+    return entries
 
 
 def _texts(path: str, key: str, value: object) -> list[str]:
