@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,19 +14,14 @@ from sora_det.workflows.info import describe
 from sora_det.workflows.score import score_results
 from sora_det.workflows.table import make_tables
 from sora_det.workflows.train import train
+from stored_cases import EPOCHS, V1, unpack
 
-V1 = Path(__file__).with_name("v1")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
-EPOCHS = 150
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(V1 / "samples.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
-    return folder
+    return unpack(tmp_path_factory.mktemp("stored"))
 
 
 def assert_finds(expected, folder, weights, **options):
