@@ -15,6 +15,7 @@ from sora_det.engine.head import DFLHead
 from sora_det.engine.hooks import DeployHook, StepEMAHook
 from sora_det.engine.loops import DetectorTestLoop, DetectorValLoop, TrainLoop
 from sora_det.engine.metric import AerialMetric
+from sora_det.engine.muon import Muon
 from sora_det.engine.optimizer import GroupingConstructor, SummingOptimWrapper
 from sora_det.engine.parallel import AerialDDP
 from sora_det.engine.reporting import ReportHook
@@ -34,6 +35,7 @@ for _registry, _parts in (
     (mmdet.METRICS, (AerialMetric,)),
     (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
     (mmdet.LOOPS, (TrainLoop, DetectorValLoop, DetectorTestLoop)),
+    (mmdet.OPTIMIZERS, (Muon,)),
     (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper,)),
     (mmdet.OPTIM_WRAPPER_CONSTRUCTORS, (GroupingConstructor,)),
     (mmengine.MODEL_WRAPPERS, (AerialDDP,)),  # the Runner looks for wrappers in the root registry only

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import time
 
 from sora_det.cli.options import add_device, add_runner_options, cfg_options, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_visdrone")
+    parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_fast")
     parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped; the classes come from it")
     parser.add_argument("--work-dir", metavar="D", help="for the weights and the report (default: work_dirs/CONFIG)")
-    parser.add_argument("--epochs", type=positive, metavar="N")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=positive, metavar="N")
+    length.add_argument(
+        "--minutes", type=float, metavar="N", help="end after this time, with the schedule fitted to it"
+    )
     parser.add_argument("--batch", type=positive, metavar="N", help="images per iteration and process")
-    parser.add_argument("--size", type=positive, metavar="N", help="the input's side, a multiple of 32")
+    parser.add_argument("--size", type=positive, metavar="N", help="the images' long side, a multiple of 32")
     parser.add_argument(
         "--weights", nargs="?", const="bundled", metavar="W", help="fine-tune these weights; alone, the bundled ones"
     )
@@ -29,13 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    started = time.monotonic()
     from sora_det.workflows.train import train
 
-    names = ("work_dir", "epochs", "batch", "size", "weights", "transfer", "device", "launcher", "verbose")
+    names = ("work_dir", "epochs", "minutes", "batch", "size", "weights", "transfer", "device", "launcher", "verbose")
     train(
         args.config,
         args.data,
         resume=True if args.resume == "auto" else args.resume,
+        started=started,
         options=cfg_options(args),
         **{name: getattr(args, name) for name in names},
     )

@@ -31,6 +31,15 @@ class Sample(NamedTuple):
     ignored: np.ndarray
 
 
+class Piece(NamedTuple):
+    """A sample drawn at `point * gain + offset`, inside `window`, whose rows are its two corners."""
+
+    part: Sample
+    gain: np.ndarray
+    offset: np.ndarray
+    window: np.ndarray
+
+
 @dataclass(frozen=True)
 class Augmentation:
     """The defaults are SORA-DET's recipe.
@@ -56,10 +65,18 @@ class Augmentation:
     hsv: Sequence[float] = (0.015, 0.7, 0.4)
 
     def __post_init__(self) -> None:
-        if self.size % PAD_MULTIPLE or not 2 * PAD_MULTIPLE <= self.size <= MAX_SIZE:
-            raise ValueError(f"size is {self.size}; use a multiple of {PAD_MULTIPLE} from 64 to {MAX_SIZE}")
-        if not 0 < self.scale[0] <= self.scale[1]:
-            raise ValueError(f"scale is {self.scale}; give the least and the greatest zoom, above 0")
+        check_side("size", self.size)
+        check_zoom("scale", self.scale)
+
+
+def check_side(name: str, side: int) -> None:
+    if side % PAD_MULTIPLE or not 2 * PAD_MULTIPLE <= side <= MAX_SIZE:
+        raise ValueError(f"{name} is {side}; use a multiple of {PAD_MULTIPLE} from 64 to {MAX_SIZE}")
+
+
+def check_zoom(name: str, zoom: Sequence[float]) -> None:
+    if len(zoom) != 2 or not 0 < zoom[0] <= zoom[1]:
+        raise ValueError(f"{name} is {zoom}; give the least and the greatest zoom, above 0")
 
 
 def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Generator) -> Sample:
@@ -69,8 +86,7 @@ def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Gene
     zoom = rng.uniform(settings.scale[0], settings.scale[1]) * np.array([-1 if rng.random() < settings.flip else 1, 1])
     shift = size * (0.5 + rng.uniform(-settings.translate, settings.translate, 2)) - size * zoom
 
-    image = np.full((size, size, 3), PAD_VALUE, np.uint8)
-    placed = []
+    pieces = []
     for quadrant, part in enumerate(parts):
         pixels = np.array(part.image.shape[1::-1])
         fit = size / pixels.max()
@@ -78,8 +94,14 @@ def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Gene
         corner = size - extent / 2 if len(parts) == 1 else meeting - extent * [1 - quadrant % 2, 1 - quadrant // 2]
         on_canvas = np.clip([corner, corner + extent], 0, 2 * size)
         window = np.clip(np.sort(on_canvas * zoom + shift, axis=0), 0, size).round().astype(int)
-        if (window[1] > window[0]).all():
-            placed.append(_place(image, part, fit * zoom, corner * zoom + shift, window))
+        pieces.append(Piece(part, fit * zoom, corner * zoom + shift, window))
+    return assemble(pieces, size)
+
+
+def assemble(pieces: Sequence[Piece], side: int) -> Sample:
+    """A square sample that shows the pieces, and padding elsewhere."""
+    image = np.full((side, side, 3), PAD_VALUE, np.uint8)
+    placed = [_place(image, *piece) for piece in pieces if (piece.window[1] > piece.window[0]).all()]
     nothing = np.zeros((0, 4), np.float32), np.zeros(0, np.int64), np.zeros((0, 4), np.float32)
     return Sample(image, *map(np.concatenate, zip(nothing, *placed, strict=True)))
 
@@ -87,7 +109,7 @@ def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Gene
 def _place(
     output: np.ndarray, part: Sample, gain: np.ndarray, offset: np.ndarray, window: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Draw `part` at `point * gain + offset`, inside `window`; return the boxes, labels and regions that show."""
+    """Draw a piece, and return the boxes, labels and regions that show."""
     (left, top), (right, bottom) = window.tolist()
     # OpenCV counts from pixel centres, and boxes from pixel edges.
     x, y = offset - window[0] + (gain - 1) / 2

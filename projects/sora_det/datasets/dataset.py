@@ -67,7 +67,7 @@ class Dataset:
             return (held_out and self._find(*held_out)) or self._default()
         found = self._resolve(name)
         if found is None and split_word(name) == "val":
-            return self._divide(self._training_split(None), seed=0)[1]
+            return self._divide(self.training_split(None), seed=0)[1]
         if found is None:
             raise UserError(f"{self.path}: has no split {name!r}. Choose from: {', '.join(self.split_names)}.")
         if found not in self._splits:
@@ -81,7 +81,7 @@ class Dataset:
         The names are used if the data has such splits with labels. Without a validation split, a seeded tenth of
         the training images is held out; a test split is never used for that unless it is named.
         """
-        training = self._training_split(train)
+        training = self.training_split(train)
         validation = self._labelled(val, "val")
         if validation is None or validation is training or len(kept := _not_in(training, validation)) == 0:
             training, validation = self._divide(training, seed)
@@ -123,14 +123,15 @@ class Dataset:
             return whole
         if len([each for each in self.split_names if each in ("train", "val")]) < 2:
             with suppress(UserError):
-                training = self._training_split(None)
+                training = self.training_split(None)
                 part = self._divide(training, seed=0, quiet=True)[1]
                 if part.identify()[1] == fingerprint:
                     logger.info("Scoring the %d of %d images that training held out.", len(part), len(training))
                     return part
         return None
 
-    def _training_split(self, name: str | None) -> Split:
+    def training_split(self, name: str | None) -> Split:
+        """The whole split that training draws on, before any of it is held out."""
         if "train" in self._readers and not self._labelled(name, "train"):
             first = self.split("train").paths[0]
             raise UserError(f"{first}: no image of the train split has annotations. Check that they were unpacked.")

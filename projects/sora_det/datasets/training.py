@@ -11,7 +11,7 @@ from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Augmentation, Sample, compose, jitter_colours, mix
 from sora_det.datasets.image_cache import ImageCache
 
-__all__ = ["Augmentation", "Draw", "Sample", "TrainingSet"]
+__all__ = ["Augmentation", "Draw", "Sample", "TrainingSet", "load_sample"]
 
 
 class Draw(NamedTuple):
@@ -53,7 +53,12 @@ class TrainingSet:
         return compose([self._load(each) for each in indices], self.augmentation, rng)
 
     def _load(self, index: int) -> Sample:
-        image = self.images[index]
-        shapes = self.split.shapes[index], image.shape[:2]
-        boxes, labels = self.split.objects(index)
-        return Sample(image, rescale_boxes(boxes, *shapes), labels, rescale_boxes(self.split.ignored(index), *shapes))
+        return load_sample(self.split, self.images, index)
+
+
+def load_sample(split: Split, images: ImageCache, index: int) -> Sample:
+    """A cached image, with its annotations at that scale."""
+    image = images[index]
+    shapes = split.shapes[index], image.shape[:2]
+    boxes, labels = split.objects(index)
+    return Sample(image, rescale_boxes(boxes, *shapes), labels, rescale_boxes(split.ignored(index), *shapes))

@@ -12,17 +12,24 @@ from sora_det.models.network import Network
 
 
 class WeightAverage:
-    """`network` is a copy of the live one that holds the average. Update t decays by `decay * (1 - exp(-t / ramp))`."""
+    """`network` is a copy of the live one that holds the average. Update t decays by `decay * (1 - exp(-t / ramp))`.
 
-    def __init__(self, live: Network, decay: float, ramp: float) -> None:
+    With a `power` it decays by `min(decay, 1 - t ** -power)`, which suits a run of any length.
+    """
+
+    def __init__(self, live: Network, decay: float, ramp: float, power: float | None = None) -> None:
         self.network = copy.deepcopy(live).eval().requires_grad_(False)
-        self.decay, self.ramp = decay, ramp
+        self.decay, self.ramp, self.power = decay, ramp, power
         self.updates = 0
         self._live, self._averaged = _floats(live), _floats(self.network)
 
     def update(self) -> None:
         self.updates += 1
-        torch._foreach_lerp_(self._averaged, self._live, 1 - self.decay * (1 - math.exp(-self.updates / self.ramp)))
+        if self.power is None:
+            decay = self.decay * (1 - math.exp(-self.updates / self.ramp))
+        else:
+            decay = min(self.decay, 1 - self.updates**-self.power)
+        torch._foreach_lerp_(self._averaged, self._live, 1 - decay)
 
 
 def _floats(module: nn.Module) -> list[Tensor]:

@@ -93,8 +93,8 @@ class RunFilesHook(Hook):
             )
         self._resumed = {**checkpoint["training"], "averaged": checkpoint["state_dict"]}
         checkpoint["state_dict"] = checkpoint["training"]["live"]
-        # A changed batch or data set changes the length of an epoch.
-        checkpoint["meta"]["iter"] = checkpoint["meta"]["epoch"] * len(runner.train_dataloader)
+        if runner.train_loop.budget is None:  # a changed batch or data set changes the length of an epoch
+            checkpoint["meta"]["iter"] = checkpoint["meta"]["epoch"] * len(runner.train_dataloader)
         checkpoint["meta"]["dataset_meta"] = runner.train_dataloader.dataset.metainfo
 
     def before_train(self, runner: Runner) -> None:
@@ -113,6 +113,8 @@ class RunFilesHook(Hook):
             average.network.load_state_dict({k.removeprefix(NETWORK_PREFIX): v for k, v in resumed["averaged"].items()})
             average.updates = runner.optim_wrapper.steps
         before, now = resumed["settings"], self._settings
+        if (now.get("train_cfg.minutes") or 0) > (before.get("train_cfg.minutes") or 0):
+            runner.train_loop.extend()
         for key in sorted(before.keys() | now.keys()):
             if before.get(key) != now.get(key):
                 logger.warning("Resuming with %s=%s, which was %s.", key, now.get(key), before.get(key))

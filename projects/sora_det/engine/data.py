@@ -6,6 +6,7 @@ import logging
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.data import Dataset, Sampler
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
+from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
@@ -106,6 +108,7 @@ class AerialTrainingSet(AerialDataset):
     Args:
         size, classes: `TrainLoop` gives the model's.
         augmentation: the fields of `Augmentation`.
+        crops: the fields of `Cropping`, to train on crops instead.
         cache_gib: the most memory that decoded images take on each machine; by default half of what is free.
     """
 
@@ -117,19 +120,32 @@ class AerialTrainingSet(AerialDataset):
         roles: Mapping[str, str | None] | None = None,
         augmentation: Mapping[str, Any] | None = None,
         cache_gib: float | None = None,
+        crops: Mapping[str, Any] | None = None,
     ) -> None:
+        if crops is not None and augmentation:
+            raise UserError(
+                "The config has both crops and augmentation. Change the fields of crops, or set it to None."
+            )
         try:
-            settings = Augmentation(size=size, **(augmentation or {}))
+            settings = Augmentation(size=size, **(augmentation or {})) if crops is None else Cropping(size, **crops)
         except (TypeError, ValueError) as error:
             raise UserError(f"The augmentation cannot be used: {error}.") from error
         super().__init__(data_root, "train", roles or {}, classes)
-        images = _machine_cache(self.split, size, None if cache_gib is None else int(cache_gib * 2**30))
+        cached_size = settings.cached_size if isinstance(settings, Cropping) else size
+        images = _machine_cache(self.split, cached_size, None if cache_gib is None else int(cache_gib * 2**30))
         if images.held < len(self.split):
             logger.warning(
                 "%d of %d images fit in the cache; all would take %.1f GiB. The rest are decoded at every use.",
                 *(images.held, len(self.split), images.needed / 2**30),
             )
-        self.samples = TrainingSet(self.split, settings, images)
+        self.samples = (
+            CropSet(self.split, settings, images)
+            if isinstance(settings, Cropping)
+            else TrainingSet(self.split, settings, images)
+        )
+
+    def __len__(self) -> int:
+        return len(self.samples)
 
     def __getitem__(self, draw: Draw) -> Sample:  # type: ignore[override]
         return self.samples[draw]
@@ -161,9 +177,15 @@ def collate(samples: Sequence[Sample]) -> Batch:
 
 
 class DrawSampler(Sampler[Draw]):
-    """This process's share of each epoch's shuffled draws, rounded up so that every batch is whole."""
+    """This process's share of each epoch's shuffled draws, rounded up so that every batch is whole.
 
-    def __init__(self, dataset: AerialTrainingSet, seed: int, batch_size: int, epochs: int) -> None:
+    An `endless` epoch goes over the data again and again, until the loop leaves it.
+    """
+
+    def __init__(
+        self, dataset: AerialTrainingSet, seed: int, batch_size: int, epochs: int, endless: bool = False
+    ) -> None:
+        self.endless = endless
         self.rank, self.world_size = get_dist_info()
         self.total = len(dataset) + -len(dataset) % (batch_size * self.world_size)
         self.images, self.seed, self.epochs, self.epoch = len(dataset), seed, epochs, 0
@@ -175,6 +197,10 @@ class DrawSampler(Sampler[Draw]):
         return self.total // self.world_size
 
     def __iter__(self) -> Iterator[Draw]:
-        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.images)
-        indices = np.resize(order, self.total) + np.arange(self.total) // self.images * self.images
-        return (Draw(self.epoch, i, self.seed, self.epochs) for i in indices[self.rank :: self.world_size].tolist())
+        rng = np.random.default_rng([self.seed, self.epoch])
+        for turn in count() if self.endless else range(1):
+            laps = np.arange(self.total) // self.images + turn * self.total
+            indices = np.resize(rng.permutation(self.images), self.total) + laps * self.images
+            yield from (
+                Draw(self.epoch, i, self.seed, self.epochs) for i in indices[self.rank :: self.world_size].tolist()
+            )

@@ -34,8 +34,10 @@ class DFLHead(head.DFLHead):
         loss: Mapping[str, Any] | None = None,
         train_cfg: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
+        box_width: int | None = None,
+        box_prior: float = 0,
     ) -> None:
-        super().__init__(num_classes, in_channels, strides)
+        super().__init__(num_classes, in_channels, strides, box_width, box_prior)
         if train_cfg:
             raise ValueError("DFLHead takes no train_cfg; set bbox_head.assigner and bbox_head.loss instead")
         self.assigner = build_part(plain(assigner) or {"type": "PairListAssigner"})

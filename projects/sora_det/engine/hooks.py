@@ -17,12 +17,12 @@ class StepEMAHook(Hook):
 
     priority = "ABOVE_NORMAL"
 
-    def __init__(self, decay: float = 0.9999, ramp: float = 2000) -> None:
-        self.decay, self.ramp = decay, ramp
+    def __init__(self, decay: float = 0.9999, ramp: float = 2000, power: float | None = None) -> None:
+        self.decay, self.ramp, self.power = decay, ramp, power
 
     def before_train(self, runner: Runner) -> None:
         model = unwrap(runner.model)
-        self._average = model.average = WeightAverage(model.network, self.decay, self.ramp)
+        self._average = model.average = WeightAverage(model.network, self.decay, self.ramp, self.power)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
         if runner.optim_wrapper.steps > self._average.updates:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import psutil
@@ -15,8 +16,10 @@ from mmengine.runner import EpochBasedTrainLoop, Runner, TestLoop, ValLoop
 from torch import Tensor
 
 from sora_det.common.progress import progress
+from sora_det.datasets.crops import fitted_pixels
 from sora_det.engine.average import statistics
-from sora_det.engine.data import DrawSampler, collate
+from sora_det.engine.budget import Budget, Stopwatch
+from sora_det.engine.data import Batch, DrawSampler, collate
 from sora_det.engine.parallel import average_over_processes, unwrap
 
 
@@ -25,6 +28,8 @@ class TrainLoop(EpochBasedTrainLoop):
 
     Hooks get the mean loss terms every `log_interval` iterations and None in between. After each epoch and its
     validation, a row joins `history` and hooks get `after_epoch_end`.
+
+    With `minutes`, a `Budget` takes the place of `max_epochs`: it ends each epoch, and may skip a validation.
     """
 
     def __init__(
@@ -35,8 +40,15 @@ class TrainLoop(EpochBasedTrainLoop):
         val_begin: int = 1,
         val_interval: int = 1,
         log_interval: int = 50,
+        minutes: float | None = None,
     ) -> None:
-        super().__init__(runner, _complete(dataloader, runner, max_epochs), max_epochs, val_begin, val_interval)
+        self.stopwatch = Stopwatch()
+        self.budget = None if minutes is None else Budget(minutes)
+        max_epochs = self.budget.epochs if self.budget else max_epochs
+        loader = _complete(dataloader, runner, max_epochs, endless=self.budget is not None)
+        super().__init__(runner, loader, max_epochs, val_begin, val_interval)
+        self.ending = False
+        """Whether the present iteration is its epoch's last."""
         self.log_interval = log_interval
         self.history: list[dict[str, float]] = []
         self._pending: list[Tensor] = []
@@ -45,7 +57,10 @@ class TrainLoop(EpochBasedTrainLoop):
     def run(self) -> torch.nn.Module:
         runner = self.runner
         runner.call_hook("before_train")
-        start = time.monotonic() - (60 * self.history[-1]["minutes"] if self.history else 0)
+        self.stopwatch.started -= 60 * self.history[-1]["minutes"] if self.history else 0
+        if self.budget and (split := getattr(runner.val_loop and runner.val_dataloader.dataset, "split", None)):
+            size = unwrap(runner.model).spec.preprocessing.size
+            self.budget.validation_pixels = fitted_pixels(split, size) // get_world_size()
         while self._epoch < self._max_epochs and not self.stop_training:
             steps = runner.optim_wrapper.steps
             self.run_epoch()
@@ -53,13 +68,28 @@ class TrainLoop(EpochBasedTrainLoop):
             if last and runner.optim_wrapper.steps == steps:
                 raise runner.optim_wrapper.diverged()
             row = {"epoch": self._epoch, "lr": runner.optim_wrapper.get_lr()["lr"][0], **self._means(self._rows)}
-            due = self._epoch >= self.val_begin and self._epoch % self.val_interval == 0
-            if runner.val_loop is not None and (last or (due and runner.optim_wrapper.healthy)):
-                row |= {name.rpartition("/")[2]: value for name, value in runner.val_loop.run().items()}
-            self.history.append({**row, "minutes": (time.monotonic() - start) / 60})
+            row |= self._validate(last)
+            self.history.append({**row, "minutes": self.stopwatch.read() / 60})
             runner.call_hook("after_epoch_end")
         runner.call_hook("after_train")
         return runner.model
+
+    def extend(self) -> None:
+        """On resuming with more minutes: add the epochs that the time left has room for."""
+        if self.budget and self.history:
+            left = 1 - 60 * self.history[-1]["minutes"] / self.budget.seconds
+            self._max_epochs = max(self._max_epochs, self._epoch + math.ceil(left * self.budget.epochs))
+            self.dataloader.sampler.epochs = self._max_epochs
+
+    def _validate(self, last: bool) -> dict[str, float]:
+        runner, start = self.runner, self.stopwatch.read()
+        due = self._epoch >= self.val_begin and self._epoch % self.val_interval == 0 and runner.optim_wrapper.healthy
+        if runner.val_loop is None or not (last or (due and (not self.budget or self.budget.can_validate(start)))):
+            return {}
+        scores = runner.val_loop.run()
+        if self.budget:
+            self.budget.validated(self.stopwatch.read() - start)
+        return {name.rpartition("/")[2]: value for name, value in scores.items()}
 
     def run_epoch(self) -> None:
         runner, self._rows = self.runner, []
@@ -69,14 +99,31 @@ class TrainLoop(EpochBasedTrainLoop):
         # Seeded afresh, after the loader has drawn from it, so that a resumed run gets the same numbers.
         torch.manual_seed((runner.seed + self._epoch) * get_world_size() + get_rank())
         label = f"Epoch {self._epoch + 1}/{self._max_epochs}"
-        shown = progress(batches, label, total=len(self.dataloader), unit="batch") if is_main_process() else batches
-        for index, batch in enumerate(shown):
+        for index, batch in enumerate(self._timed(batches, label) if self.budget else self._counted(batches, label)):
             self.run_iter(index, batch)
         # Each process has gathered its own batch-norm statistics.
         model = unwrap(runner.model)
         average_over_processes(statistics(model) + (statistics(model.average.network) if model.average else []))
         runner.call_hook("after_train_epoch")
         self._epoch += 1
+
+    def _counted(self, batches: Iterator[Any], label: str) -> Iterator[Any]:
+        total = len(self.dataloader)
+        shown = progress(batches, label, total=total, unit="batch") if is_main_process() else batches
+        for number, batch in enumerate(shown, 1):
+            self.ending = number == total
+            yield batch
+
+    def _timed(self, batches: Iterator[Batch], label: str) -> Iterator[Batch]:
+        assert self.budget is not None
+        start, self.ending = self.stopwatch.read(), False
+        seconds = range(max(1, round(self.budget.start_epoch(start, self._max_epochs - self._epoch))))
+        ticks, ticked = iter(progress(seconds, label, unit="s") if is_main_process() else seconds), 0
+        while not self.ending:
+            batch, now = next(batches), self.stopwatch.read()
+            self.ending = self.budget.start_iteration(now, batch.images[:, 0].numel())
+            yield batch
+            ticked += len(list(islice(ticks, None if self.ending else max(0, int(now - start) - ticked))))
 
     def run_iter(self, idx: int, data_batch: Any) -> None:
         runner = self.runner
@@ -85,7 +132,7 @@ class TrainLoop(EpochBasedTrainLoop):
         self._names = list(terms)
         self._pending.append(torch.stack([value.float().reshape(()) for value in terms.values()]))
         outputs = None
-        if (idx + 1) % self.log_interval == 0 or idx + 1 == len(self.dataloader):
+        if (idx + 1) % self.log_interval == 0 or self.ending:
             outputs = self._means(self._pending)
             self._rows += self._pending
             self._pending = []
@@ -100,7 +147,7 @@ class TrainLoop(EpochBasedTrainLoop):
         return {"loss": sum(losses.values()), **means, **losses}
 
 
-def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int) -> dict[str, Any]:
+def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless: bool) -> dict[str, Any]:
     model = unwrap(runner.model)
     on_gpu = next(model.parameters()).is_cuda
     # On a CPU a sample costs about a hundredth of its training step, and a worker would only take a core away.
@@ -108,7 +155,7 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int) -> dict[st
     spare = cores // min(get_world_size(), max(1, torch.cuda.device_count())) - 1
     workers = loader.get("num_workers", min(12, max(1, spare)) if on_gpu else 0)
     return {
-        "sampler": {"type": DrawSampler, "batch_size": loader["batch_size"], "epochs": epochs},
+        "sampler": {"type": DrawSampler, "batch_size": loader["batch_size"], "epochs": epochs, "endless": endless},
         "collate_fn": collate,
         "num_workers": workers,
         "persistent_workers": workers > 0,

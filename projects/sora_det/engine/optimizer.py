@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from sora_det.common.errors import UserError
 from sora_det.engine.average import statistics
+from sora_det.engine.muon import INNER, Muon, inner_kernels
 from sora_det.models.precision import fast_dtype
 
 NOMINAL_BATCH = 64
@@ -25,7 +26,7 @@ logger = logging.getLogger("sora_det")
 
 
 class GroupingConstructor:
-    """Builds the wrapper around three groups: weights, which decay; norm weights; and biases.
+    """Builds the wrapper around three groups: weights, which decay; norm weights; and biases. `Muon` gets a fourth.
 
     mmengine's own constructor makes a group per tensor for this, which defeats the fused optimisers.
     """
@@ -36,24 +37,25 @@ class GroupingConstructor:
         self.config = dict(optim_wrapper_cfg)
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        groups: dict[str, list[Tensor]] = {"weights": [], "norms": [], "biases": []}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                role = "weights" if parameter.ndim > 1 else "biases" if name.endswith("bias") else "norms"
-                groups[role].append(parameter)
         try:
-            optimizer = _build_optimizer(groups, **self.config["optimizer"])
+            optimizer = _build_optimizer(model, **self.config["optimizer"])
             return OPTIM_WRAPPERS.build({**self.config, "optimizer": optimizer})
         except (TypeError, ValueError) as error:
             raise UserError(f"optim_wrapper cannot be built ({error}). Correct the config or its options.") from error
 
 
-def _build_optimizer(groups: Mapping[str, list[Tensor]], type: Any, **arguments: Any) -> torch.optim.Optimizer:
+def _build_optimizer(model: nn.Module, type: Any, **arguments: Any) -> torch.optim.Optimizer:
     kind = OPTIMIZERS.get(type) if isinstance(type, str) else type
     if kind is None:
         raise ValueError(f"there is no optimiser {type!r}")
     if "fused" in signature(kind).parameters:
         arguments.setdefault("fused", True)
+    groups: dict[str, list[Tensor]] = {"weights": [], "norms": [], "biases": [], INNER: []}
+    inner = inner_kernels(model) if kind is Muon else set()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            role = "weights" if parameter.ndim > 1 else "biases" if name.endswith("bias") else "norms"
+            groups[INNER if parameter in inner else role].append(parameter)
     settings = {role: {} if role == "weights" else {"weight_decay": 0.0} for role in groups}
     return kind(
         [{"params": groups[role], "role": role, **settings[role]} for role in groups if groups[role]], **arguments

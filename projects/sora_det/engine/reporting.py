@@ -67,7 +67,7 @@ class ReportHook(Hook):
         metric, loader = metric_of(runner.val_loop), runner.train_dataloader
         facts = {
             "Data": str(runner.cfg.get("train_dataloader", {}).get("dataset", {}).get("data_root", "")),
-            "Training images": str(len(loader.dataset)),
+            "Training images": str(len(loader.dataset.split)),
             "Epochs": f"{len(runner.train_loop.history)} of {runner.max_epochs}",
             "Input": f"{unwrap(runner.model).spec.preprocessing.size} px, batch {loader.batch_size}",
             **({"Scores of": f"epoch {row['epoch']}"} if row else {}),

@@ -29,15 +29,30 @@ class Predictions(NamedTuple):
 
 
 class DFLHead(nn.Module):
-    """One box branch and one class branch per level, with no shared weights."""
+    """One box branch and one class branch per level, with no shared weights.
 
-    def __init__(self, num_classes: int, in_channels: Sequence[int], strides: Sequence[int] = (4, 8, 16, 32)) -> None:
+    Args:
+        box_width: of the box branches; by default YOLOv9's, which is at least 64.
+        box_prior: how steeply each side's starting distribution falls with distance. At YOLOv9's 0 every box starts
+            15 cells wide and barely overlaps a small object; at 0.5 it starts 3 cells wide.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: Sequence[int],
+        strides: Sequence[int] = (4, 8, 16, 32),
+        box_width: int | None = None,
+        box_prior: float = 0,
+    ) -> None:
         super().__init__()
         self.num_classes = num_classes
         self.strides = tuple(strides)
-        box_width = max(4 * BINS, in_channels[0] // 4)
+        box_width = box_width or max(4 * BINS, in_channels[0] // 4)
         self.class_width = max(in_channels[0], min(num_classes, 100))
-        self.box = nn.ModuleList(_branch(c, box_width, 4 * BINS, 1.0) for c in in_channels)
+        self.box = nn.ModuleList(
+            _branch(c, box_width, 4 * BINS, [1 - box_prior * (i % BINS) for i in range(4 * BINS)]) for c in in_channels
+        )
         # The prior is five objects per level in a 640 px image.
         self.cls = nn.ModuleList(
             _branch(c, self.class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
@@ -60,10 +75,10 @@ def decode_boxes(box_logits: Tensor, anchors: Tensor) -> Tensor:
     return torch.cat([anchors[..., :2] - sides[..., :2], anchors[..., :2] + sides[..., 2:]], -1)
 
 
-def _branch(in_channels: int, width: int, out_channels: int, bias: float) -> nn.Sequential:
+def _branch(in_channels: int, width: int, out_channels: int, bias: float | list[float]) -> nn.Sequential:
     last = nn.Conv2d(width, out_channels, 1)
     assert last.bias is not None
-    nn.init.constant_(last.bias, bias)
+    last.bias.data[:] = torch.tensor(bias)
     return nn.Sequential(Conv(in_channels, width, 3), Conv(width, width, 3), last)
 
 

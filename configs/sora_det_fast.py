@@ -1,0 +1,32 @@
+"""Our recipe, for any data: the most accuracy for the time. docs/recipe.md says why each part is there."""
+
+from mmengine.config import read_base
+
+from sora_det.registry import Muon
+
+with read_base():
+    from .sora_det_visdrone import *
+
+# `sora-det train` chooses the size, widens the crops and sets the batch, unless options give them. It trains the
+# network of `--weights`, or without them on a CPU the narrow one. With `fit_to_data = None` this file alone decides.
+fit_to_data = dict(
+    object_pixels=10,
+    cpu_network=dict(
+        backbone=dict(widths=(16, 32, 64, 96, 128), depth=1),
+        neck=dict(widths=(32, 64, 96, 128), depth=1),
+        bbox_head=dict(box_width=32),
+    ),
+)
+
+model.update(size=992, bbox_head=dict(box_prior=0.5))
+train_dataloader.update(
+    batch_size=4,
+    dataset=dict(augmentation=None, crops=dict(sides=(224, 224), zoom=(0.6, 1.6), on_objects=0.8, rarity=0.5)),
+)
+train_cfg.update(minutes=30)
+optim_wrapper.update(images_per_step=1)
+optim_wrapper.optimizer = dict(type=Muon, lr=0.004, weight_decay=0.05, inner_decay=0.1)
+default_hooks.update(
+    param_scheduler=dict(warmup_iterations=30, warmup_bias_lr=0, smooth=True, scale_decay=False),
+    ema=dict(decay=0.997, power=0.75),
+)

@@ -1,0 +1,110 @@
+"""The fast recipe's samples: small crops at the scale of prediction, most of them around an object.
+
+Aerial images are mostly background, and shrinking one to the input loses its small objects. A crop keeps them, and
+costs a small part of the whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+import numpy as np
+
+from sora_det.common.boxes import area
+from sora_det.common.resize import PAD_MULTIPLE
+from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.augment import Piece, Sample, assemble, check_side, check_zoom, jitter_colours
+from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.training import Draw, load_sample
+
+
+@dataclass(frozen=True)
+class Cropping:
+    """Attributes:
+
+    size: the images' long side before the zoom, which is the size at which the model predicts.
+    sides: the side of the square crop in the first epoch and in the last.
+    zoom: the range of the random zoom, which is uniform in its logarithm.
+    mosaic: the chance that a crop is made of four pieces instead of one.
+    on_objects: the chance that a piece is placed over an object instead of anywhere.
+    rarity: 0 draws every object equally often, and 1 every class.
+    flip, hsv: as in `Augmentation`.
+    """
+
+    size: int = 1024
+    sides: Sequence[int] = (320, 320)
+    zoom: Sequence[float] = (0.6, 1.6)
+    mosaic: float = 1.0
+    on_objects: float = 0.0
+    rarity: float = 0.0
+    flip: float = 0.5
+    hsv: Sequence[float] = (0.015, 0.7, 0.4)
+
+    def __post_init__(self) -> None:
+        first, last = self.sides
+        for name, side in (("size", self.size), ("the first of sides", first), ("the last of sides", last)):
+            check_side(name, side)
+        check_zoom("zoom", self.zoom)
+
+    @property
+    def cached_size(self) -> int:
+        """Enough detail for the greater zooms, while the lesser ones still read every pixel."""
+        return round(self.size * min(self.zoom[1], 2 * self.zoom[0]))
+
+    def side(self, draw: Draw) -> int:
+        """Crops stay small for most of the run, since steps are then cheap, and grow towards its end."""
+        done = draw.epoch / (draw.epochs - 1) if draw.epochs > 1 else 0
+        side = self.sides[0] + (self.sides[1] - self.sides[0]) * done**3
+        return round(side / PAD_MULTIPLE) * PAD_MULTIPLE
+
+
+class CropSet:
+    """Augmented crops of a split. An epoch has as many as would cover its images once."""
+
+    def __init__(self, split: Split, settings: Cropping, images: ImageCache) -> None:
+        self.split, self.settings, self.images = split, settings, images
+        boxes = split.clipped_boxes()
+        rows = np.flatnonzero((split.kinds == Kind.OBJECT) & (area(boxes) > 0))
+        self._owners, labels = split.owners[rows], split.labels[rows]
+        self._centres = (boxes[rows, :2] + boxes[rows, 2:]) / 2 / split.shapes[self._owners, ::-1]
+        self._odds = np.cumsum(np.bincount(labels)[labels] ** -float(settings.rarity))
+        self._length = math.ceil(fitted_pixels(split, settings.size) / settings.sides[0] ** 2)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, draw: Draw) -> Sample:
+        settings, side = self.settings, self.settings.side(draw)
+        rng = np.random.default_rng([draw.seed, draw.epoch, draw.index])
+        cuts = [[0, side]] * 2
+        if rng.random() < settings.mosaic:
+            cuts = [[0, cut, side] for cut in rng.integers(side // 4, 3 * side // 4, 2).tolist()]
+        windows = [np.array(spans).T for spans in product(*map(pairwise, cuts))]
+        sample = assemble([self._piece(window, rng) for window in windows], side)
+        jitter_colours(sample.image, settings.hsv, rng)
+        return sample
+
+    def _piece(self, window: np.ndarray, rng: np.random.Generator) -> Piece:
+        settings = self.settings
+        if rng.random() < settings.on_objects:
+            row = np.searchsorted(self._odds, rng.random() * self._odds[-1])
+            index, point = self._owners[row], self._centres[row]
+        else:
+            index, point = rng.integers(len(self.split)), rng.random(2)
+        part = load_sample(self.split, self.images, int(index))
+        pixels = np.array(part.image.shape[1::-1])
+        gain = settings.size / pixels.max() * math.exp(rng.uniform(*np.log(settings.zoom)))
+        extent, mirrored = pixels * gain, np.array([rng.random() < settings.flip, False])
+        # The point falls anywhere in the window; then the image slides until it fills the window, or lies inside it.
+        corner = rng.uniform(*window) - np.where(mirrored, 1 - point, point) * extent
+        corner = np.clip(corner, *np.sort([window[0], window[1] - extent], axis=0))
+        shown = np.clip([corner, corner + extent], *window).round().astype(int)
+        return Piece(part, np.where(mirrored, -gain, gain), corner + mirrored * extent, shown)
+
+
+def fitted_pixels(split: Split, size: int) -> int:
+    """The pixels of all images, once each has this long side."""
+    return round(size**2 * (split.shapes.min(1) / split.shapes.max(1)).sum())
