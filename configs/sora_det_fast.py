@@ -28,5 +28,5 @@ optim_wrapper.update(images_per_step=1)
 optim_wrapper.optimizer = dict(type=Muon, lr=0.004, weight_decay=0.05, inner_decay=0.1)
 default_hooks.update(
     param_scheduler=dict(warmup_iterations=30, warmup_bias_lr=0, smooth=True, scale_decay=False),
-    ema=dict(decay=0.997, power=0.75),
+    ema=dict(decay=0.997, power=0.75, norm_momentum=0.3),
 )

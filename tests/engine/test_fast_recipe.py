@@ -106,7 +106,7 @@ def test_it_learns_from_few_images_and_stores_the_size_that_it_chose(tmp_path):
     for kind in ("images", "labels"):
         shutil.copytree(data / kind / "train", data / kind / "val")
     options = {fitting.SIDES: (96, 96), "train_cfg.val_interval": 100, "default_hooks.checkpoint.interval": 100}
-    folder = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=50, options=options, device="cpu")
+    folder = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=35, options=options, device="cpu")
     assert history(folder)[-1]["AP50"] > 50
     assert Detector(folder / "best.safetensors").size == 128
     narrow = load_config("sora_det_fast").fit_to_data.cpu_network.backbone.widths

@@ -1,4 +1,4 @@
-"""The schedule. Every value follows from the iteration number or the time spent, so there is nothing to restore on a resume."""
+"""The schedule. Every value follows from the iteration number or the time spent, so a resume restores nothing."""
 
 from __future__ import annotations
 
