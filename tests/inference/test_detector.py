@@ -30,6 +30,18 @@ def detector():
     return Detector(size=96, conf=0.001)
 
 
+def test_another_threshold_gives_what_a_new_detector_would_and_leaves_the_first_alone():
+    image = noise((70, 110))
+    before = Detector(size=96, conf=0)
+    everything = before(image)
+    conf = float(np.median(everything.scores))
+    raised = before.with_conf(conf)(image)
+    assert 0 < len(raised) < len(everything) == len(before(image))
+    assert_same(raised, Detector(size=96, conf=conf)(image))
+    with pytest.raises(UserError, match="is not a score"):
+        before.with_conf(25)
+
+
 def test_paths_arrays_and_pil_images_give_the_same_result(detector, tmp_path):
     image = noise((70, 110))
     rgba = np.dstack([image, np.full(image.shape[:2], 255, np.uint8)])

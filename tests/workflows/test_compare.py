@@ -12,6 +12,7 @@ from sora_det.common.detections import Detections
 from sora_det.visualization.feature_maps import activations, heat_map
 from sora_det.visualization.panels import Panel, sheet, wrapped
 from sora_det.workflows.compare import _relabel
+from sora_det.workflows.naming import model_name
 
 
 class Brightness(nn.Module):
@@ -51,6 +52,13 @@ def test_a_sheet_holds_every_panel_whole(count, shape):
 def test_a_class_has_one_label_in_every_panel():
     found = Detections(np.zeros((2, 4)), np.ones(2), np.array([0, 1]), ("Van", "car"))
     assert _relabel(found, ("car", "bus", "van")).labels.tolist() == [2, 0]
+
+
+def test_a_model_is_named_after_its_folder_where_its_file_says_nothing(tmp_path):
+    (tmp_path / "int8.v2").mkdir()
+    (tmp_path / "int8.v2" / "model.xml").touch()
+    paths = ["run/best.safetensors", "run/last.pth", "run/small.onnx", "int8.v2/model.xml", "int8.v2"]
+    assert [model_name(tmp_path / path) for path in paths] == ["run", "run", "small", "int8.v2", "int8.v2"]
 
 
 def test_the_command_draws_beside_its_sources_and_never_takes_its_own_sheets(tmp_path, capsys):

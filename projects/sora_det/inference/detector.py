@@ -96,9 +96,7 @@ class Detector:
         if tile is None or (isinstance(tile, str) and tile not in ("auto", "off")):
             raise UserError(f'tile {tile!r}: is unknown. Give "auto", "off" or the side of a tile in pixels.')
         self._tile = _whole_number("tile", None if isinstance(tile, str) else tile, MIN_TILE, MAX_SIZE) or tile
-        if isinstance(conf, bool) or not isinstance(conf, Real) or not 0 <= conf <= 1:
-            raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
-        self._conf: float = float(conf)
+        self._conf = _threshold(conf)
 
         runtimes = open_runtimes(weights, device, precision, runtime)
         sizes = [self._given_size or runtime.spec.preprocessing.size for runtime in runtimes]
@@ -130,6 +128,12 @@ class Detector:
         from sora_det.inference.torch_runtime import TorchRuntime
 
         return cls(TorchRuntime(copy.deepcopy(network), spec, device, precision), precision=precision, **options)
+
+    def with_conf(self, conf: float) -> Detector:
+        """This detector at another threshold. The two share their networks, so nothing is loaded."""
+        other = copy.copy(self)
+        other._conf = _threshold(conf)
+        return other
 
     @overload
     def __call__(self, source: Source) -> Detections: ...
@@ -228,6 +232,12 @@ def _jobs(reader: WindowReader, windows: list[Window], skip_above: int = 0) -> I
 def _kind(job: _Job) -> object:
     """What the jobs of one batch have in common."""
     return job.window[2:5], len(job.windows) > 1, None if job.pixels is None else job.pixels.shape
+
+
+def _threshold(conf: float) -> float:
+    if isinstance(conf, bool) or not isinstance(conf, Real) or not 0 <= conf <= 1:
+        raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
+    return float(conf)
 
 
 def _whole_number(name: str, value: object, least: int, most: int) -> int | None:

@@ -17,6 +17,7 @@ from sora_det.common.files import free_name
 from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.common.resize import fitted_shape, rescale_boxes, resize
+from sora_det.common.spec import BUNDLED, weights_path
 from sora_det.inference.detector import Detector
 from sora_det.inference.ensemble import class_places, joint_classes
 from sora_det.inference.exported import export_file
@@ -27,6 +28,7 @@ from sora_det.models.weights import load_weights
 from sora_det.visualization.drawing import draw_detections
 from sora_det.visualization.feature_maps import activations, heat_map
 from sora_det.visualization.panels import Panel, sheet, wrapped
+from sora_det.workflows.naming import model_name
 
 logger = logging.getLogger("sora_det")
 
@@ -62,7 +64,7 @@ def compare(
         features: "neck" or "backbone" adds a sheet of that part's feature maps, a row for each model.
         options: `Detector`'s. As in testing, images are not tiled unless `tile` says so.
     """
-    paths = [None if str(each) == "bundled" else Path(each).expanduser() for each in weights] or [None]
+    paths = [weights_path(each) for each in weights] or [BUNDLED]
     if len(paths) > MAX_MODELS:
         raise UserError(f"{len(paths)} models were named, and a sheet holds {MAX_MODELS}. Name fewer.")
     names = _names(paths, names)
@@ -70,7 +72,7 @@ def compare(
     problems += [f"{source.file_name}: is a video. Give photos." for source in sources if source.is_video]
     if problems or not sources:
         raise UserError(problems[0] if problems else "There is no image to compare on. Name a photo or a folder.")
-    if features and (export := next((path for path in paths if path and export_file(path)), None)):
+    if features and (export := next((path for path in paths if export_file(path)), None)):
         raise UserError(f"{export}: is an export, which shows no feature maps. Give the weights that it was made from.")
     detectors = [Detector(path, **{"tile": "off", **options}) for path in paths]
     networks = [_network(path, detector.device) for path, detector in zip(paths, detectors, strict=True) if features]
@@ -94,23 +96,21 @@ def compare(
     return results
 
 
-def _names(paths: Sequence[Path | None], given: Sequence[str]) -> list[str]:
-    """A run's `best` and `last` are called after its folder. Namesakes get their paths, and then numbers."""
+def _names(paths: Sequence[Path], given: Sequence[str]) -> list[str]:
+    """Namesakes get their paths, and then numbers."""
     if given and len(given) != len(paths):
         raise UserError(f"There are {len(given)} of --name for {len(paths)} of --weights. Give one each, or none.")
-    names = list(given) or ["bundled" if path is None else _name(path) for path in paths]
+    names = list(given) or ["bundled" if path == BUNDLED else model_name(path) for path in paths]
     if not given:
         counts = Counter(names)
-        names = [str(path) if path and counts[name] > 1 else name for name, path in zip(names, paths, strict=True)]
+        names = [
+            str(path) if path != BUNDLED and counts[name] > 1 else name for name, path in zip(names, paths, strict=True)
+        ]
     counts = Counter(names)
     return [f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(names, 1)]
 
 
-def _name(path: Path) -> str:
-    return path.resolve().parent.name if path.stem in ("best", "last") else path.stem
-
-
-def _network(path: Path | None, device: str) -> Network:
+def _network(path: Path, device: str) -> Network:
     return fuse(load_weights(path).build(), in_place=True).to(device)
 
 

@@ -13,6 +13,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path
 from sora_det.engine.config import load_config, set_data
 from sora_det.engine.metric import metric_of
+from sora_det.engine.parallel import unwrap
 from sora_det.engine.session import build_runner, console, processes
 from sora_det.evaluation.results import PREDICTIONS
 from sora_det.evaluation.scores import Scores
@@ -44,7 +45,7 @@ def test_with_runner(
         raise UserError(f"{out}: predictions are written as JSON, never pickled. Give a name that ends in .json.")
     cfg = load_config(config, cfg_options)
     members = [load_weights(weights or cfg.get("load_from"))]
-    with processes(cfg, launcher, options.pop("device", None)) as device:
+    with processes(cfg, launcher, options.pop("device", None)):
         folder = all_gather_object(output_folder(work_dir))[0]
         set_data(cfg, data)
         cfg.test_dataloader.dataset.held_out = members[0].spec.held_out
@@ -72,7 +73,7 @@ def test_with_runner(
             return None
     used = {"tile": "off", **{key: value for key, value in cfg.default_hooks.deploy.items() if key != "type"}}
     conclude(
-        *(folder, members, {**used, "device": str(device)}, metric.split, metric.detections, metric.scores),
+        *(folder, members, unwrap(runner.model).deployed, used, metric.split, metric.detections, metric.scores),
         name=name,
         command=command,
         show_dir=show_dir,

@@ -26,6 +26,7 @@ from sora_det.inference.detector import Detector
 from sora_det.inference.exported import Export
 from sora_det.inference.runtime import Model, load_model, measure_model
 from sora_det.visualization.report import write_report
+from sora_det.workflows.naming import model_name
 
 logger = logging.getLogger("sora_det")
 
@@ -59,7 +60,9 @@ def test(
     detector = Detector(members, **options)
     detections = list(progress(detector.stream(chosen.paths), "Detecting", total=len(chosen)))
     scores = score(chosen, detections, protocol) if chosen.labelled else None
-    conclude(folder, members, options, chosen, detections, scores, name=name, command=command, show_dir=show_dir)
+    conclude(
+        folder, members, detector, options, chosen, detections, scores, name=name, command=command, show_dir=show_dir
+    )
     return scores
 
 
@@ -87,6 +90,7 @@ def output_folder(out: str | Path | None) -> Path:
 def conclude(
     folder: Path,
     members: Sequence[Model],
+    detector: Detector,
     options: Mapping[str, Any],
     split: Split,
     detections: Sequence[Detections],
@@ -98,14 +102,13 @@ def conclude(
 ) -> None:
     """Write the result files, the record for `sora-det table`, the report and, if asked, a drawing per image."""
     path = members[0].path.resolve()
-    name = name or (path.parent.name if path.stem in ("best", "last", "model") else path.stem)
+    name = name or model_name(path)
     written = write_results(split, detections, folder)
     facts = {"Weights": ", ".join(str(member.path) for member in members), "Command": command or ""}
     if scores is not None:
-        detector = Detector(members, **{**options, "conf": SHOWN_SCORE})
         sizes = [measure_model(member) for member in members]
         extra = {key: sum(size[key] for size in sizes) for key in sizes[0]}
-        latency = _latency(detector, split.paths[0])
+        latency = _latency(detector.with_conf(SHOWN_SCORE), split.paths[0])
         facts |= {"Input": f"{detector.size} px", "Latency": f"{latency:.1f} ms on {detector.device}"}
         run = {"size": detector.size, "latency_ms": latency, "device": str(detector.device), "command": command}
         views = {"tile": options["tile"], "tta": bool(options.get("tta")), "weights": str(path)}
