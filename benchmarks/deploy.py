@@ -3,7 +3,7 @@
     python benchmarks/deploy.py --data data/VisDrone [--networks yolov9-s sora-det] [--folder D]
 
 "frame" is one decoded 1360 x 765 image at a time, from pixels to boxes after NMS. "folder" is per JPEG file of a list.
-YOLOv9-s has the fresh weights of benchmarks/predict.py, which give both sides a street scene's number of boxes.
+YOLOv9-s has the weights of benchmarks/fresh_weights.py, which give both sides a street scene's number of boxes.
 Ultralytics' export is timed as it comes, for a 640 px square, and made for the frame's own 640 x 384.
 With --folder the exports are kept there, and are not made again.
 """
@@ -26,8 +26,9 @@ from unittest import mock
 import cv2
 import numpy as np
 import torch
+from fresh_weights import CONF, make_weights
 
-from predict import CONF, FRAME, make_weights
+from predict import FRAME
 from sora_det import Detector
 from sora_det.common.images import read_image
 from sora_det.common.resize import fitted_shape, resize

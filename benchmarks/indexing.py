@@ -30,6 +30,8 @@ PEER = (
 )
 SUFFIXES = {"visdrone": "annotations/{}.txt", "yolo": "labels/{}.txt", "voc": "Annotations/{}.xml"}
 WIDTH, HEIGHT = 1360, 765
+SETTLING_SECONDS = 2
+"""Files are not cached while they are brand new."""
 
 
 def annotation(format: str, rng: np.random.Generator) -> str:
@@ -67,7 +69,6 @@ def generate(root: Path, format: str, files: int) -> None:
         else:
             image.write_bytes(blank.getvalue())
         (root / SUFFIXES[format].format(image.stem)).write_text(texts[index % len(texts)])
-    time.sleep(2)  # files are not cached while they are brand new
 
 
 def twice(code: tuple[str, str], root: Path, files: int) -> list[float]:
@@ -116,6 +117,7 @@ def main() -> None:
             root = (args.folder or Path(scratch)).absolute() / f"{format}-{args.files}"
             if not root.exists():
                 generate(root, format, args.files)
+                time.sleep(SETTLING_SECONDS)
             for path in root.glob("*/*"):  # into the operating system's cache
                 path.read_bytes()
             first, second = twice(OURS, root, args.files)

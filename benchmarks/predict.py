@@ -14,7 +14,6 @@ Each side runs in its own process. Ultralytics leaves one core idle by default, 
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import statistics
 import tempfile
@@ -26,67 +25,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from fresh_weights import CONF, make_weights
 from PIL import Image
 
 from sora_det import Detector
 from sora_det.common.images import read_image
-from sora_det.common.resize import resize
-from sora_det.common.spec import ModelSpec
 from sora_det.datasets.dataset import open_dataset
-from sora_det.models.build import build_network
-from sora_det.models.weights import save_weights
 
-CONF = 0.25
-CELLS_PER_FRAME = 60
 FRAME = (765, 1360)
-
-
-def calibrate(network: torch.nn.Module, branches: torch.nn.ModuleList, images: torch.Tensor) -> None:
-    """Make fresh weights pass `CELLS_PER_FRAME` cells per image. `branches` are the head's class branches."""
-    for norm in network.modules():
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.momentum = 1.0
-            # Fresh layers amplify any change, and the number of boxes would swing. Mostly linear ones do not.
-            norm.weight.data.fill_(0.3)
-            norm.bias.data.fill_(1.0)
-    logits = []
-    with torch.no_grad():
-        for branch in branches:
-            branch[-1].bias.zero_()
-            branch[-1].weight.mul_(8)
-        hooks = [
-            branch.register_forward_hook(lambda *call: logits.append(call[2].amax(1).flatten())) for branch in branches
-        ]
-        network.train()(images)
-        cut = torch.cat(logits).topk(CELLS_PER_FRAME * len(images)).values[-1]
-        for branch, hook in zip(branches, hooks, strict=True):
-            branch[-1].bias += math.log(CONF / (1 - CONF)) - cut
-            hook.remove()
-    network.eval()
-
-
-def shrink_boxes(branches: torch.nn.ModuleList) -> None:
-    """Fresh box branches span 15 cells. Make that about three."""
-    for branch in branches:
-        branch[-1].bias.data = -0.5 * torch.arange(16.0).repeat(4)
-
-
-def make_weights(folder: Path, scale: str, frames: list[str], classes: tuple[str, ...]) -> None:
-    from ultralytics.nn.tasks import DetectionModel
-
-    torch.manual_seed(0)
-    pictures = np.stack([resize(read_image(path), (384, 640)) for path in frames[:: len(frames) // 4][:4]])
-    images = torch.from_numpy(pictures).permute(0, 3, 1, 2)
-    parts = {"backbone": {"type": "YOLOv9Backbone", "scale": scale}, "neck": {"type": "YOLOv9Neck", "scale": scale}}
-    spec = ModelSpec({**parts, "bbox_head": {"type": "DFLHead"}}, classes)
-    ours = build_network(spec.architecture, len(classes))
-    calibrate(ours, ours.head.cls, images)
-    shrink_boxes(ours.head.box)
-    save_weights(folder / "ours.safetensors", spec, ours.state_dict())
-    theirs = DetectionModel(f"yolov9{scale}.yaml", nc=len(classes), verbose=False)
-    calibrate(theirs, theirs.model[-1].cv3, images / 255)
-    shrink_boxes(theirs.model[-1].cv2)
-    torch.save({"model": theirs, "train_args": {}}, folder / "theirs.pt")
 
 
 def make_4k(folder: Path, frames: list[str], count: int) -> list[str]:

@@ -101,6 +101,13 @@ def coco_truth(split: Split) -> dict:
     }
 
 
+def write_coco(folder: Path, split: Split, predictions: Path) -> None:
+    """`truth.json` and `results.json`, as pycocotools takes them. The images' names are their numbers."""
+    records = [each | {"image_id": int(each["image_id"])} for each in json.loads(predictions.read_bytes())]
+    (folder / "results.json").write_text(json.dumps(records))
+    (folder / "truth.json").write_text(json.dumps(coco_truth(split)))
+
+
 def time_peer(name: str, truth: Path, results: Path) -> tuple[float, float, float]:
     """Seconds to score, seconds with reading the files, and AP."""
     reader, evaluator = import_module(PEERS[name][0]).COCO, getattr(import_module(PEERS[name][1]), PEERS[name][2])
@@ -129,10 +136,7 @@ def main() -> None:
         split = make_data(folder / "data", args.images, args.data, rng)
         files = write_results(split, [make_detections(split, image, rng) for image in range(len(split))], folder)
         found = read_results(files[0], split)
-        records = [each | {"image_id": int(each["image_id"])} for each in json.loads(files[0].read_bytes())]
-        (folder / "results.json").write_text(json.dumps(records))
-        (folder / "truth.json").write_text(json.dumps(coco_truth(split)))
-        del records
+        write_coco(folder, split, files[0])
         print(f"{len(split)} images, {(split.kinds == Kind.OBJECT).sum():,} objects, {DETECTIONS} detections each")
 
         peers = {n: time_peer(n, folder / "truth.json", folder / "results.json") for n in PEERS if find_spec(n)}

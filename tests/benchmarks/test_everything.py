@@ -1,0 +1,36 @@
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark is for Linux")
+
+
+@pytest.fixture
+def suite(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    import_module("suite.rows")
+    return import_module("suite")
+
+
+def test_a_job_that_fails_or_is_killed_loses_only_what_needs_it(suite, tmp_path):
+    def shell(script, *arguments):
+        return suite.jobs.Job.of("jobs.command", "sh", "-c", script, "sh", *arguments)
+
+    failing, killed, made = shell("echo no room; exit 3"), shell("kill -9 $PPID"), shell("echo 7 > number")
+    with suite.jobs.Bench(tmp_path) as bench:
+        assert "no room" in bench.run(shell("true", failing / "file")).error
+        assert "status -9" in bench.run(killed).error
+        assert not bench.run(shell('cp "$1" "$2"', made / "number", str(tmp_path / "copy"))).error
+    assert (tmp_path / "copy").read_text() == "7\n"
+
+
+def test_the_table_marks_what_is_behind_or_grows_too_fast(suite):
+    Result, (small, ours, peer) = suite.jobs.Result, map(suite.jobs.Job.of, "abc")
+    row = suite.table.Row("name", "what", "Python", ours, "peer", peer, (small, 10))
+    results = {small: Result(2, 1), ours: Result(20, 15), peer: Result(60, 12)}
+    assert "| 3.0x | 10.0x for 10x |" in suite.table.line(row, results, "wall")
+    assert "| **0.80x** | **15.0x for 10x** |" in suite.table.line(row, results, "cpu")
+    assert "| **failed** |  | 10.0x for 10x |" in suite.table.line(row, {**results, peer: Result(error="x")}, "wall")
