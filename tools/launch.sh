@@ -22,7 +22,7 @@ launch() {
     local cores
     cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > processes ? cores / processes : 1))}
-    exec "$python" -m torch.distributed.run --nproc-per-node "$processes" \
+    exec "$python" "$tools/launch.py" --nproc-per-node "$processes" \
         --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" \
         --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${PORT:-29500}" \
         -- "$script" "$@" --launcher pytorch

@@ -5,12 +5,21 @@ from __future__ import annotations
 import argparse
 import io
 import logging
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
+from sora_det.engine.failures import LostProcessError, disk_failure, out_of_memory
+
+ENDINGS = "SORA_DET_ENDINGS"
+"""Names a folder in which a process leaves its last message, so that its launcher can print one for all."""
+MISTAKE, LOST_PROCESS = 2, 3
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`; only the chosen one is imported.
 COMMANDS = {
@@ -44,32 +53,71 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
-    """Parse, call `args.run`, and turn a user's mistake into one message and an exit status."""
+    """Parse, call `args.run`, and turn a mistake, a machine's failure or a stop into one message and an exit status."""
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
     logger, notices = logging.getLogger("sora_det"), _Notices()
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
+    stops: list[int] = []
     try:
-        return args.run(args) or 0
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except ImportError as error:
-        if "libGL" in str(error):
-            fix = "pip install --force-reinstall --no-deps opencv-contrib-python-headless"
-            print(f"error: this OpenCV needs a desktop library ({error}). Replace it: {fix}", file=sys.stderr)
-        elif error.name in ("torch", "torchvision", "safetensors", "mmengine", "mmdet"):
-            print(f"error: this needs {error.name}, which is not installed. Install SORA-DET in full.", file=sys.stderr)
-        else:
+        with _stoppable(stops):
+            return args.run(args) or 0
+    except (Exception, KeyboardInterrupt) as error:
+        if stops or isinstance(error, KeyboardInterrupt):  # an interrupted library may raise anything
+            _say(getattr(args, "stopped", "Stopped."))
+            return 128 + (stops[0] if stops else signal.SIGINT)
+        if (message := _explain(error, args)) is None:
             raise
-        return 2
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
-        return 130
+        _say(f"error: {message}")
+        return LOST_PROCESS if isinstance(error, LostProcessError) else MISTAKE
     finally:
         logger.removeHandler(notices)
+
+
+@contextmanager
+def _stoppable(stops: list[int]) -> Iterator[None]:
+    """Schedulers, containers and torchrun stop a job with SIGTERM: close its files as for Ctrl-C."""
+
+    def stop(number: int, frame: object) -> None:
+        stops.append(number)
+        if hasattr(signal, "SIGCHLD"):  # the loader's workers may have got the signal too, which is then no news
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    before = {number: signal.signal(number, stop) for number in numbers if signal.getsignal(number) in usual}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _explain(error: BaseException, args: argparse.Namespace) -> object | None:
+    """None for a fault of the program, whose traceback is wanted."""
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, ImportError) and "libGL" in str(error):
+        fix = "pip install --force-reinstall --no-deps opencv-contrib-python-headless"
+        return f"this OpenCV needs a desktop library ({error}). Replace it: {fix}"
+    if isinstance(error, ImportError) and error.name in ("torch", "torchvision", "safetensors", "mmengine", "mmdet"):
+        return f"this needs {error.name}, which is not installed. Install SORA-DET in full."
+    if out_of_memory(error):
+        options = " or ".join(f"--{name}" for name in ("size", "tile", "batch") if name in args)
+        return f"Ran out of memory. {f'Lower {options}, or close' if options else 'Close'} other programs."
+    return disk_failure(error, getattr(args, "out", None) or "The output")
+
+
+def _say(message: str) -> None:
+    if folder := os.environ.get(ENDINGS):
+        with suppress(OSError), open(f"{folder}/{os.environ.get('RANK', 0)}", "w", errors="replace") as file:
+            file.write(message)
+            file.flush()
+            return
+    print(message, file=sys.stderr)
 
 
 class _Notices(logging.StreamHandler):  # type: ignore[type-arg]

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="also print mmengine's log")
     add_device(parser)
     add_runner_options(parser)
+    parser.set_defaults(stopped="Stopped. The same command with --resume goes on from the last finished epoch.")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+from datetime import timedelta
 
 import torch
 from mmengine.device import utils as device_utils
@@ -35,6 +36,11 @@ def read_launcher(launcher: str) -> tuple[int, int]:
     return int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1))
 
 
-def join_processes(device: torch.device) -> None:
-    """Form the process group before the Runner would, with a backend that suits the device."""
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+def join_processes(device: torch.device, timeout: float | None = None) -> None:
+    """Form the process group before the Runner would, with a backend that suits the device.
+
+    Args:
+        timeout: seconds to wait for a silent process; by default PyTorch's.
+    """
+    patience = None if timeout is None else timedelta(seconds=timeout)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)

@@ -52,6 +52,20 @@ class Budget:
         self._last: tuple[float, int] | None = None
         self._began, self._epochs_left = 0.0, 1
 
+    def spent(self, now: float) -> bool:
+        """Whether the time for training is over."""
+        return now >= self._end
+
+    def epochs_left(self, now: float) -> int:
+        """How many epochs of the usual length the rest has room for."""
+        return math.ceil((1 - now / self.seconds) * self.epochs)
+
+    def forecast(self, now: float, done: int) -> tuple[int, int]:
+        """About how many iterations follow this one in the epoch and in the run, after `done` in this epoch."""
+        pace = done / (now - self._began) if now > self._began else 0
+        in_epoch = max(1, round(pace * (self._began + self._epoch_seconds - now)))
+        return in_epoch, max(in_epoch, round(pace * (self._end - now)))
+
     def start_epoch(self, now: float, epochs_left: int) -> float:
         """Return about how many seconds it will take."""
         self._began, self._epochs_left, self._last = now, epochs_left, None

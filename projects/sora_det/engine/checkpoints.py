@@ -54,6 +54,13 @@ def fitness(row: Mapping[str, float]) -> float:
     return 0.9 * row["AP"] + 0.1 * row["AP50"]
 
 
+def _layers(architecture: Any) -> Any:
+    """Without `with_cp`, which changes the memory that training takes and not what it computes."""
+    if isinstance(architecture, Mapping):
+        return {key: _layers(value) for key, value in architecture.items() if key != "with_cp"}
+    return architecture
+
+
 class RunFilesHook(Hook):
     """Writes `last.pth` and the `last` and `best` weights after every epoch of `TrainLoop`, and loads them.
 
@@ -86,7 +93,7 @@ class RunFilesHook(Hook):
             return
         if "training" not in checkpoint:
             raise UserError(f"{source}: holds weights only, so it cannot be resumed. Resume from {CHECKPOINT}.")
-        if (spec.architecture, spec.classes) != (model.spec.architecture, model.spec.classes):
+        if (_layers(spec.architecture), spec.classes) != (_layers(model.spec.architecture), model.spec.classes):
             raise UserError(
                 f"{source}: was trained with another model or other classes. Resume with the same config and data, "
                 "or start a new run from it with --weights."
@@ -113,8 +120,7 @@ class RunFilesHook(Hook):
             average.network.load_state_dict({k.removeprefix(NETWORK_PREFIX): v for k, v in resumed["averaged"].items()})
             average.updates = runner.optim_wrapper.steps
         before, now = resumed["settings"], self._settings
-        if (now.get("train_cfg.minutes") or 0) > (before.get("train_cfg.minutes") or 0):
-            runner.train_loop.extend()
+        runner.train_loop.replan(before.get("train_cfg.minutes"), resumed.get("epochs"))
         for key in sorted(before.keys() | now.keys()):
             if before.get(key) != now.get(key):
                 logger.warning("Resuming with %s=%s, which was %s.", key, now.get(key), before.get(key))
@@ -140,6 +146,7 @@ class RunFilesHook(Hook):
             "training": {
                 "live": dict(model.state_dict()),
                 "history": history,
+                "epochs": runner.max_epochs,
                 "settings": self._settings,
                 "best": self._best,
                 "given": self.given,

@@ -14,7 +14,7 @@ import torch
 from mmengine.dataset import Compose
 from mmengine.dist import all_gather_object, barrier, get_dist_info
 from torch import Tensor
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset, Sampler, get_worker_info
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
@@ -173,19 +173,22 @@ class Batch(NamedTuple):
 
 def collate(samples: Sequence[Sample]) -> Batch:
     images = torch.from_numpy(np.stack([sample.image for sample in samples])).permute(0, 3, 1, 2)
+    if get_worker_info():  # left to the queue's thread, a lack of shared memory would lose the batch and hang the run
+        images.share_memory_()
     return Batch(images, [Truth(*sample[1:]) for sample in samples])
 
 
 class DrawSampler(Sampler[Draw]):
     """This process's share of each epoch's shuffled draws, rounded up so that every batch is whole.
 
-    An `endless` epoch goes over the data again and again, until the loop leaves it.
+    An `endless` epoch goes over the data again and again, until the loop leaves it. The loop keeps `expected` at
+    the number of draws that it will come to, which is then the length that hooks and the log see.
     """
 
     def __init__(
         self, dataset: AerialTrainingSet, seed: int, batch_size: int, epochs: int, endless: bool = False
     ) -> None:
-        self.endless = endless
+        self.endless, self.expected = endless, 0
         self.rank, self.world_size = get_dist_info()
         self.total = len(dataset) + -len(dataset) % (batch_size * self.world_size)
         self.images, self.seed, self.epochs, self.epoch = len(dataset), seed, epochs, 0
@@ -194,7 +197,7 @@ class DrawSampler(Sampler[Draw]):
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self.total // self.world_size
+        return self.expected or self.total // self.world_size
 
     def __iter__(self) -> Iterator[Draw]:
         rng = np.random.default_rng([self.seed, self.epoch])

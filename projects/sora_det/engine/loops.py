@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,12 +15,16 @@ from mmengine.dist import get_rank, get_world_size, is_main_process
 from mmengine.runner import EpochBasedTrainLoop, Runner, TestLoop, ValLoop
 from torch import Tensor
 
+from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.crops import fitted_pixels
 from sora_det.engine.average import statistics
 from sora_det.engine.budget import Budget, Stopwatch
 from sora_det.engine.data import Batch, DrawSampler, collate
 from sora_det.engine.parallel import average_over_processes, unwrap
+from sora_det.engine.workers import start_worker
+
+logger = logging.getLogger("sora_det")
 
 
 class TrainLoop(EpochBasedTrainLoop):
@@ -63,6 +67,10 @@ class TrainLoop(EpochBasedTrainLoop):
             self.budget.validation_pixels = fitted_pixels(split, size) // get_world_size()
         while self._epoch < self._max_epochs and not self.stop_training:
             steps = runner.optim_wrapper.steps
+            if self.budget and self.budget.spent(now := self.stopwatch.read()):
+                self._end_after(self._epoch + 1)
+                if not self.history:
+                    logger.warning("Starting took %.0f s, which leaves no time to train. Give more --minutes.", now)
             self.run_epoch()
             last = self._epoch == self._max_epochs
             if last and runner.optim_wrapper.steps == steps:
@@ -74,12 +82,24 @@ class TrainLoop(EpochBasedTrainLoop):
         runner.call_hook("after_train")
         return runner.model
 
-    def extend(self) -> None:
-        """On resuming with more minutes: add the epochs that the time left has room for."""
-        if self.budget and self.history:
-            left = 1 - 60 * self.history[-1]["minutes"] / self.budget.seconds
-            self._max_epochs = max(self._max_epochs, self._epoch + math.ceil(left * self.budget.epochs))
-            self.dataloader.sampler.epochs = self._max_epochs
+    def replan(self, minutes: float | None, epochs: int | None) -> None:
+        """On resuming a run that was to last these `minutes`, if any, and so many `epochs`."""
+        spent = self.history[-1]["minutes"]
+        if self.budget is None:
+            if self._epoch >= self._max_epochs:
+                logger.info("The run has had %d epochs already. To go on, give more with --epochs.", self._epoch)
+        elif minutes is not None and 60 * minutes == self.budget.seconds:
+            self._end_after(epochs or self._max_epochs)
+        elif (left := self.budget.epochs_left(60 * spent)) > 0:
+            self._end_after(self._epoch + left)
+        else:
+            raise UserError(
+                f"--minutes {self.budget.seconds / 60:g}: counts the whole run, which has already taken {spent:.3g} "
+                "minutes. Give more than that."
+            )
+
+    def _end_after(self, epochs: int) -> None:
+        self._max_epochs = self.dataloader.sampler.epochs = epochs
 
     def _validate(self, last: bool) -> dict[str, float]:
         runner, start = self.runner, self.stopwatch.read()
@@ -119,9 +139,15 @@ class TrainLoop(EpochBasedTrainLoop):
         start, self.ending = self.stopwatch.read(), False
         seconds = range(max(1, round(self.budget.start_epoch(start, self._max_epochs - self._epoch))))
         ticks, ticked = iter(progress(seconds, label, unit="s") if is_main_process() else seconds), 0
+        done = 0
         while not self.ending:
             batch, now = next(batches), self.stopwatch.read()
             self.ending = self.budget.start_iteration(now, batch.images[:, 0].numel())
+            # mmengine's hooks tell an epoch's end, and the time left, from these two lengths.
+            in_epoch, in_run = self.budget.forecast(now, done)
+            done += 1
+            self.dataloader.sampler.expected = (done + (0 if self.ending else in_epoch)) * self.dataloader.batch_size
+            self._max_iters = self._iter + 1 + (0 if self.ending and self._epoch + 1 == self._max_epochs else in_run)
             yield batch
             ticked += len(list(islice(ticks, None if self.ending else max(0, int(now - start) - ticked))))
 
@@ -159,6 +185,7 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless
         "collate_fn": collate,
         "num_workers": workers,
         "persistent_workers": workers > 0,
+        "worker_init_fn": {"type": start_worker},
         "pin_memory": on_gpu,
         **loader,
         "dataset": {"size": model.spec.preprocessing.size, "classes": model.spec.classes, **loader["dataset"]},

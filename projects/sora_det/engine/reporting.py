@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from sora_det.common.files import write_file
-from sora_det.engine.checkpoints import fitness
+from sora_det.engine.checkpoints import CHECKPOINT, fitness
 from sora_det.engine.metric import metric_of
 from sora_det.engine.parallel import unwrap
 
@@ -41,7 +41,9 @@ class ReportHook(Hook):
             if self._best is None or fitness(row) >= fitness(self._best[0]):
                 self._best = row, metric.detections, scores
         if runner.epoch < runner.max_epochs:
-            line += f", {timedelta(seconds=round(60 * row['minutes'] * (runner.max_epochs / runner.epoch - 1)))} left"
+            budget, spent = runner.train_loop.budget, 60 * row["minutes"]
+            left = max(0, budget.seconds - spent) if budget else spent * (runner.max_epochs / runner.epoch - 1)
+            line += f", {timedelta(seconds=round(left))} left"
         logger.info(line)
         self._write_history(runner)
 
@@ -53,7 +55,9 @@ class ReportHook(Hook):
         """A run may have been killed just after its checkpoint."""
         if runner.train_loop.history:
             self._write_history(runner)
-            self._stale = not Path(runner.work_dir, REPORT).exists()
+            report, checkpoint = (Path(runner.work_dir, name) for name in (REPORT, CHECKPOINT))
+            both = report.exists() and checkpoint.exists()
+            self._stale = not both or report.stat().st_mtime_ns < checkpoint.stat().st_mtime_ns
 
     @master_only
     def after_train(self, runner: Runner) -> None:

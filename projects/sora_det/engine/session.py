@@ -5,20 +5,26 @@ from __future__ import annotations
 import io
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import master_only
 from mmengine.runner import Runner
 from torch import distributed
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import write_file
 from sora_det.compat.launch import join_processes, read_launcher, use_device
 from sora_det.engine.config import RESOLVED, config_name
+from sora_det.engine.failures import LostProcessError, disk_failure
 from sora_det.models.precision import choose_device
 
 _runners = count()
@@ -39,10 +45,19 @@ def processes(config: Config, launcher: str, device: str | None) -> Iterator[tor
     if world_size == 1 or distributed.is_initialized():
         yield chosen
         return
-    join_processes(chosen)
-    if distributed.get_rank():
-        logging.getLogger("sora_det").setLevel(logging.ERROR)
-    yield chosen
+    try:
+        join_processes(chosen, config.get("env_cfg", {}).get("dist_cfg", {}).get("timeout"))
+        if distributed.get_rank():
+            logging.getLogger("sora_det").setLevel(logging.ERROR)
+        yield chosen
+    except RuntimeError as error:
+        if not (isinstance(error, distributed.DistError) or "gloo" in str(error)):
+            raise
+        cause = re.sub(r"\[[^]]*:\d+\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
+        raise LostProcessError(
+            f"Lost contact with another process ({cause}). Look at the other machines' messages and the network, "
+            "then start again; training goes on with --resume."
+        ) from error
     distributed.destroy_process_group()
 
 
@@ -60,6 +75,30 @@ def building(config: Config) -> Iterator[None]:
         raise UserError(f"{config.filename}: cannot be built ({error}). Correct the config or its options.") from error
 
 
+class _Runner(Runner):
+    """A full disk stops it with one error, and spoils no file."""
+
+    def build_logger(self, *arguments: Any, **settings: Any) -> Any:
+        logger = super().build_logger(*arguments, **settings)
+        for handler in logger.handlers:
+            if isinstance(handler, logging.FileHandler):
+                handler.handleError = partial(_stop_for_disk, handler)  # type: ignore[method-assign]
+        return logger
+
+    @master_only
+    def dump_config(self) -> None:
+        """The copy may be the very config that is being resumed."""
+        write_file(Path(self.work_dir, Path(self.cfg.filename or f"{self.timestamp}.py").name), self.cfg.pretty_text)
+
+
+def _stop_for_disk(handler: logging.FileHandler, record: logging.LogRecord) -> None:
+    """In place of a traceback for every line that is logged."""
+    error = sys.exc_info()[1]
+    if error is not None and (failure := disk_failure(error, handler.baseFilename)):
+        raise failure from error
+    logging.FileHandler.handleError(handler, record)
+
+
 def build_runner(config: Config, *, verbose: bool) -> Runner:
     """Unless `verbose`, mmengine's long account of itself goes to its log file only."""
     # mmengine keeps loggers and visualizers by name, so a second run would write into the first one's folder.
@@ -71,7 +110,7 @@ def build_runner(config: Config, *, verbose: bool) -> Runner:
     if source.is_file() and source.parent.resolve() == Path(config.work_dir).resolve():
         object.__setattr__(config, "_filename", str(source.with_name(f"{config_name(config)}{RESOLVED}.py")))
     with building(config), console(verbose=verbose):
-        runner = Runner.from_cfg(config)
+        runner = _Runner.from_cfg(config)
     for handler in runner.logger.handlers:
         if type(handler) is logging.StreamHandler and not verbose:
             handler.setStream(sys.stderr)

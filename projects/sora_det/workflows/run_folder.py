@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
 from mmengine.dist import all_gather_object, is_main_process
 
 from sora_det.common.errors import UserError
-from sora_det.common.files import free_name
+from sora_det.common.files import free_name, write_file
 from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.reporting import HISTORY
 from sora_det.models.weights import load_checkpoint
@@ -24,17 +26,35 @@ logger = logging.getLogger("sora_det")
 
 Resume = bool | str | Path
 
+_LOCK = ".lock"
+_COMMAND = ".command.json"
+
+
+class _Given(msgspec.Struct):
+    options: dict[str, Any] = {}
+    data: str | None = None
+    weights: str | None = None
+    transfer: str | None = None
+
 
 def choose_folder(config_name: str, named: str | Path | None, resume: Resume) -> Path:
-    """Without a name, a new run gets the next free number, and a resumed one has the newest checkpoint."""
+    """Without a name, a new run gets the next free number, and a resumed one is the newest."""
     if named:
         return Path(named).expanduser()
     if not isinstance(resume, bool) and Path(resume).name == CHECKPOINT:
         return Path(resume).parent
     pattern = re.compile(rf"{re.escape(config_name)}(_\d+)?")
-    earlier = [path for path in Path("work_dirs").glob(f"*/{CHECKPOINT}") if pattern.fullmatch(path.parent.name)]
-    if resume is True and earlier:
-        return max(earlier, key=lambda path: path.stat().st_mtime_ns).parent
+    files = [path for name in (CHECKPOINT, _COMMAND) for path in Path("work_dirs").glob(f"*/{name}")]
+    files = [path for path in files if pattern.fullmatch(path.parent.name)]
+    runs = [path.parent for path in sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True)]
+    if resume is True and runs:
+        saved = next((run for run in runs if (run / CHECKPOINT).exists()), runs[0])
+        if saved != runs[0]:
+            raise UserError(
+                f"--resume: the newest run, {runs[0]}, stopped before its first checkpoint, and {saved} has one. "
+                "Say which to go on with, with --work-dir."
+            )
+        return saved
     return free_name(Path("work_dirs", config_name))
 
 
@@ -56,21 +76,37 @@ def find_checkpoint(folder: Path, resume: Resume) -> Path | None:
     return checkpoint
 
 
-def recall(checkpoint: Path | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], str | None, list[str] | None]:
-    """The options that a checkpoint's run was given, under these new ones; its data; and its classes in order."""
+def note_command(folder: Path, given: str) -> None:
+    """Keep what the command gave, for a resume that comes before the first checkpoint."""
+    if is_main_process():
+        write_file(folder / _COMMAND, given)
+
+
+def recall(
+    checkpoint: Path | None, options: Mapping[str, Any], folder: Path | None = None
+) -> tuple[dict[str, Any], dict[str, str], list[str] | None]:
+    """What a run was given, from its checkpoint or else from its `folder`.
+
+    Returns its options, under these new ones; its `data`, `weights` and `transfer`; and its classes in order.
+    """
     stored = load_checkpoint(checkpoint) if checkpoint else {}
     if len(set(all_gather_object(stored.get("meta", {}).get("iter")))) > 1:
         raise UserError(f"{CHECKPOINT}: is not the same on every machine. Put the --work-dir on a disk that all share.")
-    training = stored.get("training", {})
-    given = json.loads(training.get("given", "{}"))
-    earlier = {key: value for key, value in given.get("options", {}).items() if key not in options}
+    training, source = stored.get("training", {}), checkpoint or (folder and folder / _COMMAND)
+    noted = source.read_bytes() if source and not checkpoint and source.exists() and is_main_process() else "{}"
+    try:
+        given = msgspec.convert(json.loads(all_gather_object(training.get("given", noted))[0]), _Given)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UserError(f"{source}: is damaged ({error}). Start a new run in another --work-dir.") from error
+    earlier = {key: value for key, value in given.options.items() if key not in options}
     for key, value in earlier.items():
         if not _inert(key, value):
             raise UserError(
-                f"{checkpoint}: its run had the option {key}={value}, which a file is not trusted to set. "
+                f"{source}: its run had the option {key}={value}, which a file is not trusted to set. "
                 "Give it again with --cfg-options."
             )
-    return {**earlier, **options}, given.get("data"), training.get("settings", {}).get("model.classes")
+    paths = {name: path for name in ("data", "weights", "transfer") if (path := getattr(given, name))}
+    return {**earlier, **options}, paths, training.get("settings", {}).get("model.classes")
 
 
 def _inert(key: str, value: Any) -> bool:
@@ -87,11 +123,14 @@ def _inert(key: str, value: Any) -> bool:
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Keep a second run out of the folder, and clear away what a killed one was in the middle of writing."""
+    """Keep a second run out of the folder, and clear away what a killed one was in the middle of writing.
+
+    A folder that is made for this goes again if nothing is put into it.
+    """
     if not is_main_process():
         yield
         return
-    lock = FileLock(folder / ".lock")
+    lock, made = FileLock(folder / _LOCK), not os.path.lexists(folder)
     try:
         lock.acquire(blocking=False)
     except Timeout as error:
@@ -104,3 +143,7 @@ def claim(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        with suppress(OSError):
+            if made and set(os.listdir(folder)) <= {_LOCK}:
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()

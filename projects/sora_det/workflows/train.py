@@ -6,24 +6,30 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.dist import all_gather_object
+from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
 from sora_det.common.spec import weights_path
+from sora_det.datasets.crops import Cropping
 from sora_det.datasets.dataset import Dataset, open_dataset
-from sora_det.engine.checkpoints import BEST, LAST
+from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.config import DEFAULT_DATA, config_name, load_config, plain, set_data
+from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
 from sora_det.engine.reporting import REPORT, ReportHook
 from sora_det.engine.session import build_runner, building, console, processes
+from sora_det.engine.workers import stop_workers
 from sora_det.models.transfer import read_source
 from sora_det.models.weights import load_weights
-from sora_det.workflows.fitting import fitted_options, follow_weights
-from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, recall
+from sora_det.workflows.fitting import SIDES, fitted_options, follow_weights
+from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, note_command, recall
 
 logger = logging.getLogger("sora_det")
 
@@ -66,15 +72,18 @@ def train(
     if minutes is not None or "train_cfg.max_epochs" in options:
         options.setdefault("train_cfg.minutes", minutes)
     cfg = load_config(config, options)
-    with processes(cfg, launcher, device) as chosen:
+    with processes(cfg, launcher, device) as chosen, ExitStack() as stack:
         resume = resume or cfg.get("resume", False)
         folder = all_gather_object(choose_folder(config_name(cfg), work_dir or cfg.get("work_dir"), resume))[0]
+        stack.enter_context(claim(folder))
         checkpoint = find_checkpoint(folder, resume)
-        options, earlier_data, classes = recall(checkpoint, options)
-        if checkpoint:
+        options, earlier, classes = recall(checkpoint, options, folder if resume else None)
+        if resume:
             cfg, launched = load_config(config, options), cfg.launcher
             cfg.launcher = launched
-        data = str(Path(data).expanduser().absolute()) if data else earlier_data
+        data = _absolute(data) or earlier.get("data")
+        if not (weights or transfer):
+            weights, transfer = earlier.get("weights"), earlier.get("transfer")
         dataset = _follow_data(cfg, data, classes)
 
         start = checkpoint or (weights and weights_path(weights)) or cfg.get("load_from")
@@ -88,14 +97,19 @@ def train(
                 options |= fitted
             if start:
                 follow_weights(cfg, options, start)
-        cfg.default_hooks.checkpoint.given = json.dumps({"options": plain(options), "data": data}, default=str)
+        given = {"options": plain(options), "data": data}
+        cfg.default_hooks.checkpoint.given = json.dumps(given, default=str)
+        given |= {"weights": _absolute(weights and weights_path(weights)), "transfer": _absolute(transfer)}
         if transfer and not checkpoint:
             _add_transfer(cfg, transfer, start)
         cfg.update(work_dir=str(folder), resume=checkpoint is not None, load_from=str(start) if start else None)
-        with claim(folder):
-            _run(cfg, chosen, verbose, started)
+        _run(cfg, chosen, verbose, started, json.dumps(given, default=str))
     logger.info("The weights are %s and %s; the report is %s.", folder / BEST, folder / LAST, folder / REPORT)
     return folder
+
+
+def _absolute(path: str | Path | None) -> str | None:
+    return str(Path(path).expanduser().absolute()) if path else None
 
 
 def _follow_data(cfg: Config, data: str | None, order: list[str] | None) -> Dataset:
@@ -120,21 +134,50 @@ def _add_transfer(cfg: Config, source: str | Path, weights: str | Path | None) -
     cfg.custom_hooks = [*cfg.get("custom_hooks", []), {"type": "TransferHook", "source": str(source)}]
 
 
-def _run(cfg: Config, device: torch.device, verbose: bool, started: float) -> None:
-    runner = build_runner(cfg, verbose=verbose)
-    with building(cfg):
-        images, loop = len(runner.train_dataloader.dataset.split), runner.train_loop
-    loop.stopwatch.started = started
-    length = f"{cfg.train_cfg.minutes:g} minutes" if loop.budget else f"{runner.max_epochs} epochs"
-    logger.info("Training on %d images for %s on %s, into %s.", images, length, device, cfg.work_dir)
+def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given: str) -> None:
+    runner, folder = None, Path(cfg.work_dir)
     try:
-        with console(verbose=verbose):
-            runner.train()
-    except torch.OutOfMemoryError as error:
-        now = f"--batch (now {cfg.train_dataloader.batch_size}) or --size (now {cfg.model.size})"
-        raise UserError(f"{device} ran out of memory. Lower {now}, and add --resume.") from error
-    finally:
-        runner.visualizer.close()
-        for hook in runner.hooks:
-            if isinstance(hook, ReportHook):
-                hook.after_train(runner)
+        runner = build_runner(cfg, verbose=verbose)
+        with building(cfg):
+            images, loop = len(runner.train_dataloader.dataset.split), runner.train_loop
+        if not cfg.resume:
+            note_command(folder, given)
+        loop.stopwatch.started = started
+        length = f"{cfg.train_cfg.minutes:g} minutes" if loop.budget else f"{runner.max_epochs} epochs"
+        logger.info("Training on %d images for %s on %s, into %s.", images, length, device, folder)
+        try:
+            with console(verbose=verbose):
+                runner.train()
+        finally:
+            _close(runner)
+    except Exception as error:
+        failure = loader_failure(error)
+        if failure is None and out_of_memory(error):
+            validating = runner is not None and runner.message_hub.get_info("loop_stage") == "val"
+            failure = _memory_advice(cfg, device, validating)
+        failure = failure or disk_failure(error, folder)
+        if failure is None:
+            raise
+        then = f" Then add --resume to go on from {folder / CHECKPOINT}." if (folder / CHECKPOINT).exists() else ""
+        raise UserError(f"{failure}{then}") from error
+
+
+def _close(runner: Runner) -> None:
+    """A run that is cut short still gets its report. Whatever cut it short may fail these too, and is told once."""
+    reports = [partial(hook.after_train, runner) for hook in runner.hooks if isinstance(hook, ReportHook)]
+    for step in (partial(stop_workers, runner.train_dataloader), runner.visualizer.close, *reports):
+        with suppress(Exception):
+            step()
+
+
+def _memory_advice(cfg: Config, device: torch.device, validating: bool) -> UserError:
+    """With crops, the memory of training follows their side and not the size."""
+    size, crops = f"--size (now {cfg.model.size})", cfg.train_dataloader.dataset.get("crops")
+    if validating:
+        fix = size if device.type == "cpu" else f"{size} or default_hooks.deploy.batch"
+    else:
+        pixels = f"{SIDES} (now {list(crops.get('sides', Cropping.sides))})" if crops else size
+        fix = f"--batch (now {cfg.train_dataloader.batch_size}) or {pixels}"
+        fix += "" if cfg.model.get("with_cp") else ", or set model.with_cp=True"
+    cache = " train_dataloader.dataset.cache_gib=0 frees the image cache." if device.type == "cpu" else ""
+    return UserError(f"{device} ran out of memory in {'validation' if validating else 'training'}. Lower {fix}.{cache}")
