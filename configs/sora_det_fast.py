@@ -12,16 +12,16 @@ with read_base():
 fit_to_data = dict(
     object_pixels=10,
     cpu_network=dict(
-        backbone=dict(widths=(16, 32, 64, 96, 128), depth=1),
-        neck=dict(widths=(32, 64, 96, 128), depth=1),
+        backbone=dict(widths=(32, 64, 64, 128, 128), depth=1),
+        neck=dict(widths=(64, 64, 128, 128), depth=1),
         bbox_head=dict(box_width=32),
     ),
 )
 
 model.update(size=992, bbox_head=dict(box_prior=0.5))
 train_dataloader.update(
-    batch_size=4,
-    dataset=dict(augmentation=None, crops=dict(sides=(224, 224), zoom=(0.6, 1.6), on_objects=0.8, rarity=0.5)),
+    batch_size=8,
+    dataset=dict(augmentation=None, crops=dict(side=224, zoom=(0.6, 1.6), on_objects=0.8, rarity=0.5)),
 )
 train_cfg.update(minutes=30)
 optim_wrapper.update(images_per_step=1)

@@ -7,7 +7,7 @@ from PIL import Image
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_cache import ImageCache
-from sora_det.datasets.scale import choose_sides, choose_size
+from sora_det.datasets.scale import choose_side, choose_size
 from sora_det.datasets.training import Draw
 
 RED, GREEN, BLUE = range(3)
@@ -29,10 +29,10 @@ def painted_split(folder, images):
     return open_dataset(folder).split("train")
 
 
-def crops_of(split, count, epoch=0, epochs=1, **fields):
-    settings = Cropping(**{"size": 640, "sides": (128, 128), "hsv": (0, 0, 0), **fields})
+def crops_of(split, count, **fields):
+    settings = Cropping(**{"size": 640, "side": 128, "hsv": (0, 0, 0), **fields})
     crops = CropSet(split, settings, ImageCache(split, settings.cached_size))
-    return [crops[Draw(epoch, index, 0, epochs)] for index in range(count)]
+    return [crops[Draw(0, index)] for index in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -83,25 +83,24 @@ def test_objects_appear_at_the_scale_of_prediction_and_large_images_fill_the_cro
     assert not any(crop.image[..., GREEN].any() for crop in crops)  # padding is grey
 
 
-def test_crops_grow_and_an_epoch_covers_the_images_once(sparse):
-    sides = [len(crops_of(sparse, 1, epoch, 10, sides=(128, 256))[0].image) for epoch in range(10)]
-    assert sides == sorted(sides) and (sides[0], sides[3], sides[-1]) == (128, 128, 256)
+def test_an_epoch_covers_the_images_once_unless_its_length_is_given(sparse):
+    assert len(CropSet(sparse, Cropping(640, per_epoch=7), ImageCache(sparse, 640))) == 7
     pixels = 360 * 640 + 640 * 50 + 640 * 640 * 2 / 3
-    assert len(CropSet(sparse, Cropping(640, (128, 256)), ImageCache(sparse, 640))) == np.ceil(pixels / 128**2)
+    assert len(CropSet(sparse, Cropping(640, 128), ImageCache(sparse, 640))) == np.ceil(pixels / 128**2)
 
 
 @pytest.mark.parametrize(
-    ("shape", "side", "size", "sides"),
+    ("shape", "side", "size", "crop"),
     [
-        ((300, 2000), 20, 992, (192, 320)),  # shrunk until objects are 10 px
-        ((300, 640), 4, 960, (192, 320)),  # enlarged, but by no more than half
-        ((800, 800), 250, 384, (256, 320)),  # large objects get roomy crops
-        ((800, 800), 700, 384, (384, 384)),
-        ((96, 96), 30, 96, (96, 96)),
-        ((40, 9000), 10, 4096, (192, 320)),
+        ((300, 2000), 20, 992, 192),  # shrunk until objects are 10 px
+        ((300, 640), 4, 960, 192),  # enlarged, but by no more than half
+        ((800, 800), 250, 384, 256),  # large objects get roomy crops
+        ((800, 800), 700, 384, 384),
+        ((96, 96), 30, 96, 96),
+        ((40, 9000), 10, 4096, 192),
     ],
 )
-def test_size_and_crops_follow_the_objects(tmp_path, shape, side, size, sides):
+def test_size_and_crops_follow_the_objects(tmp_path, shape, side, size, crop):
     split = painted_split(tmp_path, [(*shape, [(RED, 1, 1, side, side), (GREEN, 0, 0, 2, 2)])])
     assert choose_size(split, 10) == size
-    assert choose_sides(split, size, (192, 320)) == sides
+    assert choose_side(split, size, 192) == crop

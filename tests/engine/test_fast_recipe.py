@@ -90,7 +90,7 @@ def test_a_stopped_run_goes_on_with_the_time_left_and_can_be_given_more(scenes, 
 
 
 def test_with_epochs_a_resumed_run_ends_as_an_unbroken_one(scenes, tmp_path, monkeypatch):
-    options = {**TINY, "model.size": 96, fitting.SIDES: (64, 96), "train_dataloader.batch_size": 6}
+    options = {**TINY, "model.size": 96, fitting.SIDE: 64, "train_dataloader.batch_size": 6}
     whole = train("sora_det_fast", scenes, work_dir=tmp_path / "a", epochs=3, options=options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         Clock(patch, step=10, stop_at=75)
@@ -105,8 +105,8 @@ def test_it_learns_from_few_images_and_stores_the_size_that_it_chose(tmp_path):
     data = write_scenes(tmp_path / "data", train=6, val=0, size=128, length=24)
     for kind in ("images", "labels"):
         shutil.copytree(data / kind / "train", data / kind / "val")
-    options = {fitting.SIDES: (96, 96), "train_cfg.val_interval": 100, "default_hooks.checkpoint.interval": 100}
-    folder = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=35, options=options, device="cpu")
+    options = {fitting.SIDE: 96, "train_cfg.val_interval": 100, "default_hooks.checkpoint.interval": 100}
+    folder = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=35, batch=4, options=options, device="cpu")
     assert history(folder)[-1]["AP50"] > 50
     assert Detector(folder / "best.safetensors").size == 128
     narrow = load_config("sora_det_fast").fit_to_data.cpu_network.backbone.widths

@@ -14,7 +14,6 @@ from itertools import pairwise, product
 import numpy as np
 
 from sora_det.common.boxes import area
-from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.augment import Piece, Sample, assemble, check_side, check_zoom, jitter_colours
 from sora_det.datasets.image_cache import ImageCache
@@ -26,7 +25,8 @@ class Cropping:
     """Attributes:
 
     size: the images' long side before the zoom, which is the size at which the model predicts.
-    sides: the side of the square crop in the first epoch and in the last.
+    side: of the square crop.
+    per_epoch: the crops in an epoch; by default as many as would cover the images once.
     zoom: the range of the random zoom, which is uniform in its logarithm.
     mosaic: the chance that a crop is made of four pieces instead of one.
     on_objects: the chance that a piece is placed over an object instead of anywhere.
@@ -35,18 +35,20 @@ class Cropping:
     """
 
     size: int = 1024
-    sides: Sequence[int] = (320, 320)
+    side: int = 224
+    per_epoch: int | None = None
     zoom: Sequence[float] = (0.6, 1.6)
     mosaic: float = 1.0
-    on_objects: float = 0.0
-    rarity: float = 0.0
+    on_objects: float = 0.8
+    rarity: float = 0.5
     flip: float = 0.5
     hsv: Sequence[float] = (0.015, 0.7, 0.4)
 
     def __post_init__(self) -> None:
-        first, last = self.sides
-        for name, side in (("size", self.size), ("the first of sides", first), ("the last of sides", last)):
-            check_side(name, side)
+        check_side("size", self.size)
+        check_side("side", self.side)
+        if self.per_epoch is not None and not (isinstance(self.per_epoch, int) and self.per_epoch > 0):
+            raise ValueError(f"per_epoch is {self.per_epoch}; give a whole number above 0")
         check_zoom("zoom", self.zoom)
 
     @property
@@ -54,15 +56,9 @@ class Cropping:
         """Enough detail for the greater zooms, while the lesser ones still read every pixel."""
         return round(self.size * min(self.zoom[1], 2 * self.zoom[0]))
 
-    def side(self, draw: Draw) -> int:
-        """Crops stay small for most of the run, since steps are then cheap, and grow towards its end."""
-        done = draw.epoch / (draw.epochs - 1) if draw.epochs > 1 else 0
-        side = self.sides[0] + (self.sides[1] - self.sides[0]) * done**3
-        return round(side / PAD_MULTIPLE) * PAD_MULTIPLE
-
 
 class CropSet:
-    """Augmented crops of a split. An epoch has as many as would cover its images once."""
+    """Augmented crops of a split."""
 
     def __init__(self, split: Split, settings: Cropping, images: ImageCache) -> None:
         self.split, self.settings, self.images = split, settings, images
@@ -71,13 +67,13 @@ class CropSet:
         self._owners, labels = split.owners[rows], split.labels[rows]
         self._centres = (boxes[rows, :2] + boxes[rows, 2:]) / 2 / split.shapes[self._owners, ::-1]
         self._odds = np.cumsum(np.bincount(labels)[labels] ** -float(settings.rarity))
-        self._length = math.ceil(fitted_pixels(split, settings.size) / settings.sides[0] ** 2)
+        self._length = settings.per_epoch or math.ceil(fitted_pixels(split, settings.size) / settings.side**2)
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, draw: Draw) -> Sample:
-        settings, side = self.settings, self.settings.side(draw)
+        settings, side = self.settings, self.settings.side
         rng = np.random.default_rng([draw.seed, draw.epoch, draw.index])
         cuts = [[0, side]] * 2
         if rng.random() < settings.mosaic:

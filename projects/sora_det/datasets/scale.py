@@ -21,11 +21,10 @@ def choose_size(split: Split, object_pixels: float) -> int:
     return _rounded(min(max(wanted, min(native, LEAST_SIZE)), MAX_ENLARGEMENT * native, GREATEST_SIZE))
 
 
-def choose_sides(split: Split, size: int, least: tuple[int, int]) -> tuple[int, int]:
-    """The first and last crop's side: at least `least`, twice as long as nine in ten objects, and within the image."""
+def choose_side(split: Split, size: int, least: int) -> int:
+    """The crop's side: at least `least`, twice as long as nine in ten objects, and within the image."""
     roomy = 2 * size * np.percentile(_relative_sides(split).max(1), 90)
-    first, last = (_rounded(min(max(side, roomy), size)) for side in least)
-    return first, last
+    return _rounded(min(max(least, roomy), size))
 
 
 def _relative_sides(split: Split) -> np.ndarray:

@@ -13,12 +13,12 @@ from mmengine.dist import all_gather_object
 
 from sora_det.common.memory import available_memory
 from sora_det.datasets.annotations import Split
-from sora_det.datasets.scale import choose_sides, choose_size
+from sora_det.datasets.scale import choose_side, choose_size
 from sora_det.engine.config import plain
 from sora_det.models.weights import load_weights
 
 SIZE = "model.size"
-SIDES = "train_dataloader.dataset.crops.sides"
+SIDE = "train_dataloader.dataset.crops.side"
 BATCH = "train_dataloader.batch_size"
 GPU_BATCH = 32
 
@@ -37,16 +37,15 @@ def fitted_options(
     }
     side = chosen[SIZE]
     if crops := cfg.train_dataloader.dataset.get("crops"):
-        chosen[SIDES] = crops.sides if SIDES in given else choose_sides(split, chosen[SIZE], crops.sides)
-        side = max(chosen[SIDES])
+        side = chosen[SIDE] = crops.side if SIDE in given else choose_side(split, chosen[SIZE], crops.side)
     chosen[BATCH] = given.get(BATCH) or min(
         all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
     )
     narrow = from_scratch and device.type == "cpu" and not _shapes_network(given)
     logger.info(
-        "The recipe: images at %d px, crops of %s px, batch %d%s.",
+        "The recipe: images at %d px, crops of %d px, batch %d%s.",
         chosen[SIZE],
-        " to ".join(map(str, dict.fromkeys(chosen.get(SIDES, [side])))),
+        side,
         chosen[BATCH],
         ", and the narrow network, which learns sooner on a CPU" if narrow else "",
     )
