@@ -134,7 +134,7 @@ def track(model: Path, video: Path, imgsz: int) -> Work:
 
 
 def export(model: Path, **settings: Any) -> Work:
-    for name in (settings["format"], *["onnxslim"] * (settings["format"] == "onnx")):
+    for name in (settings["format"], *["onnxslim"] * (settings["format"] == "onnx"), *["nncf"] * ("data" in settings)):
         import_silently(name)
     shutil.copy(model, ".")  # it writes beside the weights
     return lambda: Path(_open(Path(model.name)).export(**settings))

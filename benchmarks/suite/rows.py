@@ -290,12 +290,24 @@ def exporting() -> Iterator[Row]:
         job("ours.export", USUAL.ours, "openvino"),
         job("peers.export", USUAL.theirs, format="openvino", imgsz=frame),
     )
-    int8 = job("ours.export", USUAL.ours, "openvino", int8=data, max_drop=100)
+    int8 = (
+        job("ours.export", USUAL.ours, "openvino", int8=data, max_drop=100),
+        job(
+            "peers.export",
+            USUAL.theirs,
+            format="openvino",
+            imgsz=frame,
+            quantize=8,
+            data=USUAL.data(0, 8) / "data.yaml",
+        ),
+    )
     yield Row(
         "export-onnx", "to ONNX, any shape, checked", PYTHON, onnx[0], "`YOLO.export`: one shape, unchecked", onnx[1]
     )
     yield Row("export-openvino", "to OpenVINO, likewise", PYTHON, openvino[0], "the same", openvino[1])
-    yield Row("export-int8", "to INT8: calibrated on 8 images, scored on 2", PYTHON, int8)
+    yield Row(
+        "export-int8", "to INT8: calibrated on 8 images, scored on 2", PYTHON, int8[0], "the same, unscored", int8[1]
+    )
     ours = job("ours.sora_det", "export", USUAL.ours, "--to", "onnx", "--out", "model.onnx")
     theirs = job("peers.export_command", USUAL.theirs, format="onnx", imgsz="320,416")
     yield Row("export-command", "as `export-onnx`", COMMAND, ours, "`yolo export`", theirs)
@@ -306,7 +318,8 @@ def exporting() -> Iterator[Row]:
     peer = "its OpenVINO export", job("peers.detect", model, photos, imgsz=frame)
     ours = job("ours.detect", openvino[0] / "model.xml", photos)
     yield Row("exported-openvino", "40 calls from file to boxes", PYTHON, ours, *peer)
-    yield Row("exported-int8", "the same in INT8", PYTHON, job("ours.detect", int8 / "model.xml", photos), *peer)
+    peer = "its INT8 export", job("peers.detect", int8[1] / "theirs_int8_openvino_model", photos, imgsz=frame)
+    yield Row("exported-int8", "the same in INT8", PYTHON, job("ours.detect", int8[0] / "model.xml", photos), *peer)
     ours = job("ours.detect", onnx[0] / "model.onnx", USUAL.photos(), runtime="onnxruntime")
     theirs = job("peers.detect", onnx[1] / "theirs.onnx", USUAL.photos(), imgsz=frame)
     yield Row("exported-onnx", "4 calls in ONNX Runtime", PYTHON, ours, "its ONNX export", theirs)
