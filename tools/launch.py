@@ -11,19 +11,15 @@ from torch.distributed import DistError, run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from sora_det.cli.main import ENDINGS, LOST_PROCESS, MISTAKE
+from sora_det.cli.main import ENDINGS, LOST_PROCESS, MISTAKE, STOPPED
 
 AGAIN = "Start again; training goes on with --resume."
 
 
 def cause(statuses: dict[int, int], messages: dict[int, str]) -> tuple[int, str]:
     """The exit status and the message. Once one process has ended, the others lose contact or are stopped."""
-
-    def remoteness(rank: int) -> int:
-        status = statuses[rank]
-        return 0 if status == MISTAKE else 2 if status == LOST_PROCESS else 3 if status in (143, -signal.SIGTERM) else 1
-
-    rank = min(sorted(statuses), key=remoteness)
+    remoteness = {MISTAKE: 0, LOST_PROCESS: 2, STOPPED: 3, -signal.SIGTERM: 4}
+    rank = min(sorted(statuses), key=lambda rank: remoteness.get(statuses[rank], 1))
     if (status := statuses[rank]) > 0:
         return status, messages.get(rank) or f"error: process {rank} failed; its output is above."
     hint = ", as happens when a machine runs out of memory: if so, lower --batch" if status == -signal.SIGKILL else ""
@@ -40,9 +36,9 @@ def launch(folder: Path) -> tuple[int, str]:
         run.run(run.parse_args(sys.argv[1:]))
     except ChildFailedError as error:
         return cause({rank: failure.exitcode for rank, failure in error.failures.items()}, messages())
-    except (SignalException, KeyboardInterrupt) as error:
+    except (SignalException, KeyboardInterrupt):
         stopped = (message for message in messages().values() if message.startswith("Stopped"))
-        return 128 + getattr(error, "sigval", signal.SIGINT), next(stopped, "Stopped.")
+        return STOPPED, next(stopped, "Stopped.")
     except DistError as error:
         reason = str(error).partition("\n")[0]
         return MISTAKE, f"error: the processes cannot meet ({reason}). Give each run its own PORT; check MASTER_ADDR."

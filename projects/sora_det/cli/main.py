@@ -19,7 +19,7 @@ from sora_det.engine.failures import LostProcessError, disk_failure, out_of_memo
 
 ENDINGS = "SORA_DET_ENDINGS"
 """Names a folder in which a process leaves its last message, so that its launcher can print one for all."""
-MISTAKE, LOST_PROCESS = 2, 3
+MISTAKE, LOST_PROCESS, STOPPED = 2, 3, 130
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`; only the chosen one is imported.
 COMMANDS = {
@@ -67,7 +67,7 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     except (Exception, KeyboardInterrupt) as error:
         if stops or isinstance(error, KeyboardInterrupt):  # an interrupted library may raise anything
             _say(getattr(args, "stopped", "Stopped."))
-            return 128 + (stops[0] if stops else signal.SIGINT)
+            return STOPPED
         if (message := _explain(error, args)) is None:
             raise
         _say(f"error: {message}")

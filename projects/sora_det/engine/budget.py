@@ -50,7 +50,7 @@ class Budget:
         self._validations: list[float] = []
         self._fastest = math.inf  # seconds per pixel of training; the first iterations are much slower
         self._last: tuple[float, int] | None = None
-        self._began, self._epochs_left = 0.0, 1
+        self._began, self._took, self._epochs_left = 0.0, 0.0, 1
 
     def spent(self, now: float) -> bool:
         """Whether the time for training is over."""
@@ -73,13 +73,12 @@ class Budget:
 
     def start_iteration(self, now: float, pixels: int) -> bool:
         """Whether this iteration, over so many pixels, is its epoch's last."""
-        took = 0.0
         if self._last is not None:
-            took = now - self._last[0]
-            self._fastest = min(self._fastest, took / self._last[1])
+            self._took = now - self._last[0]
+            self._fastest = min(self._fastest, self._took / self._last[1])
         self._last = now, pixels
         self.progress = max(self.progress, min(now / self._end, 1))
-        return now + took >= self._began + self._epoch_seconds
+        return now + self._took >= self._began + self._epoch_seconds
 
     def can_validate(self, now: float) -> bool:
         return sum(self._validations) + self._validation_seconds <= VALIDATION_SHARE * now

@@ -28,7 +28,7 @@ from sora_det.engine.session import build_runner, building, console, processes
 from sora_det.engine.workers import stop_workers
 from sora_det.models.transfer import read_source
 from sora_det.models.weights import load_weights
-from sora_det.workflows.fitting import SIDES, fitted_options, follow_weights
+from sora_det.workflows.fitting import SIDE, fitted_options, follow_weights
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, note_command, recall
 
 logger = logging.getLogger("sora_det")
@@ -176,7 +176,7 @@ def _memory_advice(cfg: Config, device: torch.device, validating: bool) -> UserE
     if validating:
         fix = size if device.type == "cpu" else f"{size} or default_hooks.deploy.batch"
     else:
-        pixels = f"{SIDES} (now {list(crops.get('sides', Cropping.sides))})" if crops else size
+        pixels = f"{SIDE} (now {crops.get('side', Cropping.side)})" if crops else size
         fix = f"--batch (now {cfg.train_dataloader.batch_size}) or {pixels}"
         fix += "" if cfg.model.get("with_cp") else ", or set model.with_cp=True"
     cache = " train_dataloader.dataset.cache_gib=0 frees the image cache." if device.type == "cpu" else ""
