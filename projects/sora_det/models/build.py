@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.func import functional_call
 
 from sora_det.models.assigner import PairListAssigner
 from sora_det.models.backbones import SORABackbone, YOLOv9Backbone
@@ -39,7 +40,7 @@ def build_network(architecture: Mapping[str, Any], num_classes: int) -> Network:
 
 
 def build_part(config: Mapping[str, Any], **defaults: Any) -> Any:
-    """One module, named by `type`. A name that is not ours is looked up among MMDetection's and MMYOLO's."""
+    """One module, named by `type`. A name that is not ours is looked up in MMDetection's and MMYOLO's registries."""
     arguments = dict(config)
     name = arguments.pop("type", None)
     if name not in PARTS:
@@ -81,19 +82,26 @@ def _two_stage(num_classes: int, backbone: Mapping[str, Any], neck: Mapping[str,
 
 def _features(backbone: Mapping[str, Any], neck: Mapping[str, Any]) -> tuple[nn.Module, nn.Module]:
     trunk = build_part(backbone)
-    widths = {"in_channels": _describe_maps(trunk)["in_channels"]} if dict(neck).get("type") in PARTS else {}
-    return trunk, build_part(neck, **widths)
+    if dict(neck).get("type") not in PARTS:
+        return trunk, build_part(neck)
+    maps = _describe_maps(trunk)
+    if maps["strides"] is not None and maps["strides"][:4] != [4, 8, 16, 32]:
+        raise ValueError(f"{neck['type']} needs maps at strides 4, 8, 16 and 32; the backbone's are {maps['strides']}")
+    return trunk, build_part(neck, in_channels=maps["in_channels"])
 
 
 def _describe_maps(*chain: Any) -> dict[str, Any]:
     """The widths and strides of what these parts make of an image. Ours state them; others have to be run."""
     if type(chain[-1]) in PARTS.values():
         return {"in_channels": chain[-1].out_channels, "strides": getattr(chain[-1], "strides", None)}
-    parts = nn.Sequential(*chain)
+    parts, image = nn.Sequential(*chain), torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE)
+    buffers = {name: value.to(image.device) for name, value in parts.named_buffers()}
     try:
         with torch.no_grad():
-            maps = parts.eval()(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+            maps = functional_call(parts.eval(), buffers, image)
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"{type(chain[-1]).__name__} does not fit what comes before it: {error!r}") from error
     parts.train()
+    if not isinstance(maps, list | tuple):
+        raise ValueError(f"{type(chain[-1]).__name__} returns a {type(maps).__name__}, and must return a tuple of maps")
     return {"in_channels": [x.shape[1] for x in maps], "strides": [_PROBE_SIDE // x.shape[2] for x in maps]}

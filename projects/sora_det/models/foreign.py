@@ -21,6 +21,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sora_det.models.layers import Conv
+from sora_det.models.own_parts import VARIABLE, import_own_parts
 
 _UPSTREAM = ("mmcv.", "mmdet.", "mmengine.", "mmyolo.")
 # The modules of the pinned releases whose classes read no file and evaluate nothing, given no _LOADING key.
@@ -52,7 +53,7 @@ def build_foreign(config: Mapping[str, Any]) -> nn.Module:
     except (AssertionError, AttributeError, NotImplementedError) as error:  # how upstream rejects its arguments
         raise ValueError(f"{part.__name__} rejects its arguments: {error!r}") from error
     _use_our_convolutions(module)
-    return module.to(torch.get_default_device())
+    return _on_default_device(module)
 
 
 def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
@@ -86,6 +87,7 @@ def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
 
 def _look_up(name: Any) -> list[tuple[str, type]]:
     """Every class that a registry might give for `name`, with its scope; MMYOLO's only if asked for or needed."""
+    import_own_parts()
     prefix, _, bare = str(name).rpartition(".")
     for scope in ("mmdet", "mmyolo"):
         if prefix not in ("", scope):
@@ -99,7 +101,7 @@ def _look_up(name: Any) -> list[tuple[str, type]]:
             raise ValueError(f"{name} is not a backbone, neck, layer or R-CNN part, so an architecture may not name it")
         if found and isinstance(name, str):
             return found
-    raise ValueError(f"no part is registered as {name!r}; import the module that defines it first")
+    raise ValueError(f"no part is registered as {name!r}; if it is your own, set {VARIABLE} to its Python file")
 
 
 @contextmanager
@@ -116,6 +118,18 @@ def _only_parameters_on_meta() -> Iterator[None]:
 
     with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
         yield
+
+
+def _on_default_device(module: nn.Module) -> nn.Module:
+    """A buffer that is not stored stays off the meta device, since no weights file will give it its values back."""
+    device, stored = torch.get_default_device(), module.state_dict()
+    constants = {name: value for name, value in module.named_buffers(remove_duplicate=False) if name not in stored}
+    module.to(device)
+    if device.type == "meta":
+        for name, value in constants.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, value)
+    return module
 
 
 def _use_our_convolutions(module: nn.Module) -> None:
