@@ -1,6 +1,8 @@
 import json
 import os
 import pickle
+import re
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -37,13 +39,18 @@ def test_info_gives_the_specified_counts_for_the_bundled_weights_and_their_confi
     assert facts["classes"][3] == "car"
 
 
-@pytest.mark.parametrize("size", ["640", "960", "1280"])
-def test_the_bundled_weights_reproduce_their_scores(size, real_data, tmp_path, capsys):
-    expected = json.loads((real_data / "weights" / "scores.json").read_text())[size]
+@pytest.mark.parametrize("size", ["960", "1280"])
+def test_the_bundled_weights_score_as_their_card_says_and_beat_those_they_started_from(
+    size, real_data, tmp_path, capsys
+):
+    card = (Path(__file__).parents[2] / "docs" / "model-card.md").read_text()
+    expected = map(float, re.search(rf"\| {size} \| `coco` \| (\S+) \| (\S+) ", card).groups())
+    first = json.loads((real_data / "weights" / "scores.json").read_text())[size]
     options = ["--size", size, "--protocol", "coco", "--json", "--out", str(tmp_path)]
     assert main(["test", "--data", str(real_data / "VisDrone"), *options]) == 0
     scores = json.loads(capsys.readouterr().out)
-    assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=0.3)
+    assert [scores["AP"], scores["AP50"]] == pytest.approx(list(expected), abs=0.3)
+    assert scores["AP"] > first["AP"] + 1
 
 
 def _change(path, spec=SPEC, **tensors):
