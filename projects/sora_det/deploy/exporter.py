@@ -56,7 +56,7 @@ class Exporter:
         require("openvino" if target == "openvino" else "onnxruntime")
         self._original, self._spec, self._path = network, spec, path
         self._network = fuse(network) if fused else network
-        sizes: Any = measure(network)
+        sizes: Any = measure(network, fused=self._network if fused else None)
         self._details = Details(target, one_stage, candidates_for(spec, target), nms, frame, batch, False, sizes)  # type: ignore[arg-type]
         self._traced = trace(self._network, spec, self._details)
         self._model = for_target(self._traced, self._details)
