@@ -14,6 +14,7 @@ from sora_det.common.spec import ModelSpec, Preprocessing
 from sora_det.compat.telemetry import import_silently
 from sora_det.deploy import exporter, graph, operators
 from sora_det.deploy.tensorrt import check_limits
+from sora_det.inference import exported_runtime
 from sora_det.inference.onnx_runtime import open_session
 from sora_det.workflows.export import export
 from zoo_cases import NARROW_BASELINES, spec_of
@@ -120,6 +121,7 @@ def _shifted_fusion(network, fuse=exporter.fuse):
     ("module", "name", "fault", "stage"),
     [
         (exporter, "fuse", _shifted_fusion, "its candidates differ"),
+        (exported_runtime, "to_canvas", lambda *given: to_canvas(*given)[:, ::-1].copy(), "SORA-DET's runtime differ"),
         (graph, "PAD_VALUE", 0, "resizes images wrongly"),
         (graph, "suppress", lambda found, n, _, *rest: operators.suppress(found, n, 0.2, *rest), "final boxes differ"),
     ],

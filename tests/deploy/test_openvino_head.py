@@ -1,7 +1,9 @@
+import msgspec
 import numpy as np
 import pytest
 
-from deploy_cases import NARROW_SPEC, lively_network, scene
+from deploy_cases import NARROW_SPEC, assert_alike, lively_network, scene
+from sora_det import Detector
 from sora_det.common.resize import to_canvas
 from sora_det.deploy.exporter import Exporter
 from sora_det.deploy.int8 import Plan
@@ -9,12 +11,15 @@ from sora_det.inference import openvino_head, openvino_runtime
 from sora_det.inference.openvino_runtime import OpenVINORuntime
 from sora_det.inference.runtime import load_model
 
+_HEAD = {**NARROW_SPEC.architecture["bbox_head"], "box_width": 32}
+THIN_BOXES = msgspec.structs.replace(NARROW_SPEC, architecture={**NARROW_SPEC.architecture, "bbox_head": _HEAD})
+
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_boxes_at_chosen_cells_are_the_whole_graphs(exports, int8, tmp_path, monkeypatch):
     export = load_model(exports["onnx"])
     if int8:
-        exporter = Exporter(lively_network(NARROW_SPEC), NARROW_SPEC, "openvino", tmp_path / "m.xml")
+        exporter = Exporter(lively_network(THIN_BOXES), THIN_BOXES, "openvino", tmp_path / "m.xml")
         export = exporter.in_int8([scene()], Plan(("head.box.0.1.conv",)))
     canvas = to_canvas([scene(seed=seed) for seed in range(2)], (96, 128))
     sparse = OpenVINORuntime(export, "float32")._run(canvas, False)[0]
@@ -36,3 +41,11 @@ def test_another_kind_of_head_is_run_whole(tmp_path):
     export = exporter.in_float()
     assert OpenVINORuntime(export, None)._branch is None
     assert exporter.check(export).is_small
+
+
+def test_a_box_branch_narrower_than_its_output_gives_the_same_boxes_in_pytorch_and_openvino(tmp_path):
+    network, exact = lively_network(THIN_BOXES), {"precision": "float32", "conf": 0.001}
+    assert network.head.box[0][2].weight.shape[:2] == (64, 32)
+    export = Exporter(network, THIN_BOXES, "openvino", tmp_path / "m.xml").in_float()
+    assert OpenVINORuntime(export, None)._branch is not None
+    assert_alike(Detector.from_network(network, THIN_BOXES, **exact)(scene()), Detector(export, **exact)(scene()))

@@ -130,9 +130,8 @@ def _finish(
 
 def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Difference]]:
     spec, details = export.spec, export.details
-    runtime = open_export(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
     limit, strays = details.candidates, 0 if details.one_stage else _STRAY_SHARE
-    for images, tensors in _run_whole(export):
+    for turn, (images, tensors) in enumerate(_run_whole(export)):
         height, width = fitted(torch.tensor(images.shape[1:3]), spec.preprocessing.size).tolist()
         canvas, shape = tensors[CANVAS].astype(np.uint8), (height, width)
         expected = to_canvas(list(images), shape)
@@ -147,8 +146,11 @@ def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Di
             else:
                 wanted = _candidates(original, spec, torch.from_numpy(canvas[image, None]).permute(0, 3, 1, 2), limit)
                 yield "candidates", compare(wanted, found, limit, strays)
-                [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
-                yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
+                # The runtime cuts its part out of the graph once, whatever the shape, but compiles it for each.
+                if turn == image == 0:
+                    runtime = open_export(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
+                    [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
+                    yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
             results = from_rows([tensors[name][image] for name in OUTPUTS], spec.classes)
             yield "final boxes", _compare_results(export, found, results, shape, images.shape[1:3])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import io
+import secrets
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -103,10 +104,13 @@ def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
         return Export(spec, details, path, model.SerializeToString())
     model = model.clone()
     model.reshape([*(side or -1 for side in sides), 3])
-    details = msgspec.structs.replace(details, tensors_sha256=hashlib.sha256(_serialise(model)[1]).hexdigest())
-    for key, value in to_metadata(spec, details).items():
+    # The graph holds the tensors' hash, which is known only once both are serialised.
+    blank = secrets.token_hex(32)
+    for key, value in to_metadata(spec, msgspec.structs.replace(details, tensors_sha256=blank)).items():
         model.set_rt_info(value, key)
-    return Export(spec, details, path, *_serialise(model))
+    graph, tensors = _serialise(model)
+    details = msgspec.structs.replace(details, tensors_sha256=hashlib.sha256(tensors).hexdigest())
+    return Export(spec, details, path, graph.replace(blank.encode(), details.tensors_sha256.encode()), tensors)
 
 
 def _serialise(model: Any) -> tuple[bytes, bytes]:
