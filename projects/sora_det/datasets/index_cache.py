@@ -14,6 +14,7 @@ import time
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,9 @@ def cached_per_file(
     stamps, settled = _stamps(paths)
     entry = _entry(kind, os.path.dirname(paths[0]))
     old = _load(entry)
+    unchanged = old and old["paths"].tobytes() == _joined(paths) and np.array_equal(old["stamps"], stamps)
+    if unchanged and old["values"].any(axis=1).all():
+        return old["values"]
     known = {path: row for row, path in enumerate(os.fsdecode(old["paths"].tobytes()).split("\0"))} if old else {}
     if known:
         rows = np.array([known.pop(path, -1) for path in paths])
@@ -84,7 +88,7 @@ def _stamps(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     Unlike the modification time, the change time cannot be set back by `cp -p`, `rsync` or `unzip`.
     """
     now = time.time_ns()
-    stamps = np.array([_stamp(path) for path in paths], np.int64)
+    stamps = np.fromiter(chain.from_iterable(map(_stamp, paths)), np.int64).reshape(-1, 4)
     times = stamps[:, 1:3]
     ticks = np.where(times % 1_000_000_000, _FINE_TICK_NS, _COARSE_TICK_NS)
     return stamps, (stamps[:, 0] >= 0) & (np.abs(now - times) >= ticks).all(axis=1)

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 from sora_det.common.errors import UserError
 from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES
@@ -71,22 +72,23 @@ class Folder:
                     if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
                         self.folders.append(name)
                     elif _is_file_or_broken(entry):
-                        self._by_suffix.setdefault(name[name.rfind(".") :].lower(), []).append(name)
+                        self._by_suffix.setdefault(name[name.rfind(".") :].lower(), []).append(entry.path)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             pass
         except OSError as error:
             raise UserError(f"{path}: cannot be listed ({error.strerror}). Check its permissions.") from error
-        self.folders.sort()
+        for names in (self.folders, *self._by_suffix.values()):
+            names.sort()
 
     def files(self, *suffixes: str) -> list[str]:
         """The paths of the files with these lower-case suffixes."""
-        names = sorted(name for suffix in suffixes for name in self._by_suffix.get(suffix, ()))
-        return [self.prefix + name for name in names]
+        return sorted(chain.from_iterable(self._by_suffix.get(suffix, ()) for suffix in suffixes))
 
     @cached_property
     def images(self) -> list[str]:
         """Without the drawings of `predict`, which would train as background with their objects in them."""
-        return [path for path in self.files(*IMAGE_SUFFIXES) if not path.endswith(f"{DRAWING_MARK}.jpg")]
+        drawing = f"{DRAWING_MARK}.jpg"
+        return [path for path in self.files(*IMAGE_SUFFIXES) if not path.endswith(drawing)]
 
     @cached_property
     def image_finder(self) -> Finder:
@@ -161,7 +163,8 @@ class Tree:
 
     def files(self, folder: Folder, *suffixes: str) -> list[str]:
         """A folder's files; only the one that was given, if one was."""
-        return [path for path in folder.files(*suffixes) if self.file in (None, path)]
+        paths = folder.files(*suffixes)
+        return paths if self.file is None else [path for path in paths if path == self.file]
 
     def walk(self, top: str, enter: Callable[[str], object] = bool) -> Iterator[Folder]:
         """`top` and the folders below it whose names `enter` accepts, nearest first, following links."""

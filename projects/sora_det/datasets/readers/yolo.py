@@ -61,10 +61,9 @@ def read(tree: Tree, found: list[str]) -> Layout:
     orphans = []
     for path in tree.without_copies(found):
         candidates = (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER), *_outer(tree, path))
-        stems = list(map(stem, tree.files(tree[path], ".txt")))
-        if folder := next(
-            (each for each in candidates if each.images and any(map(each.image_finder.find, stems))), None
-        ):
+        files = tree.files(tree[path], ".txt")
+        labelled = (each for each in candidates if each.images and any(map(each.image_finder.find, map(stem, files))))
+        if folder := next(labelled, None):
             folders[folder.path] = folder
         else:
             orphans.append(path)
@@ -124,9 +123,11 @@ def read_split(tree: Tree, name: str, paths: list[str], classes: tuple[str, ...]
 
 def _listed_splits(tree: Tree, paths: list[str]) -> dict[str, list[str]]:
     """Darknet keeps all images together, and lists those of each split in `train.txt` and the like."""
-    above = os.path.commonpath([os.path.dirname(path) for path in paths])
+    above = os.path.commonpath(list({path.rpartition(os.sep)[0] or os.sep for path in paths}))
     places = [folder for folder in tree.folders if os.path.join(above, "").startswith(folder.prefix)]
     lists = {name: path for folder in places for name, path in split_lists(folder).items()}
+    if not lists:
+        return {}
     finder = Finder(paths)
     splits: dict[str, set[str]] = {}
     for name, listing in lists.items():
