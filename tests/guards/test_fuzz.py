@@ -16,7 +16,8 @@ from sora_det.common.images import image_shape, read_image, verify_image
 from sora_det.datasets import index_cache
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_checks import image_faults
-from sora_det.datasets.inspection import Objects, repeated_images, size_advice, split_problems
+from sora_det.datasets.inspection import repeated_images, size_advice, split_problems
+from sora_det.datasets.objects import Objects
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.results import read_results, write_results
 from sora_det.inference.geo import to_geojson

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 
 from dataset_cases import coco_content, make_scenes, write
 from sora_det.cli.main import main
-from sora_det.datasets.inspection import Objects
+from sora_det.datasets.objects import Objects
 from sora_det.inference.writers import csv_table
 from sora_det.visualization import comparison_plots, statistics
 from sora_det.visualization.table_formats import comma_separated

@@ -9,7 +9,8 @@ from dataset_cases import coco_content, make_scenes, write, write_visdrone, writ
 from sora_det.cli.main import main
 from sora_det.common.detections import Detections
 from sora_det.common.images import read_image
-from sora_det.datasets.inspection import Objects, size_advice
+from sora_det.datasets.inspection import size_advice
+from sora_det.datasets.objects import Objects
 from sora_det.visualization.statistics import draw_sheet
 from sora_det.workflows.inspect import inspect_dataset
 

@@ -22,6 +22,12 @@ def fold(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFKC", name).casefold()
 
 
+def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """int64: where each name stands in `classes`, as spelt or else in any letter case; or `NO_CLASS`."""
+    places = {fold(name): place for place, name in enumerate(classes)} | {name: i for i, name in enumerate(classes)}
+    return np.array([places.get(name, places.get(fold(name), NO_CLASS)) for name in names], np.int64)
+
+
 class Kind(IntEnum):
     """What a row stands for. Every kind but OBJECT is ignored in training; protocols differ in scoring them."""
 

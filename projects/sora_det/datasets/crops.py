@@ -13,10 +13,10 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from sora_det.common.boxes import area
-from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Piece, Sample, assemble, check_side, check_zoom, jitter_colours
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.objects import Objects
 from sora_det.datasets.training import Draw, load_sample
 
 
@@ -62,10 +62,9 @@ class CropSet:
 
     def __init__(self, split: Split, settings: Cropping, images: ImageCache) -> None:
         self.split, self.settings, self.images = split, settings, images
-        boxes = split.clipped_boxes()
-        rows = np.flatnonzero((split.kinds == Kind.OBJECT) & (area(boxes) > 0))
-        self._owners, labels = split.owners[rows], split.labels[rows]
-        self._centres = (boxes[rows, :2] + boxes[rows, 2:]) / 2 / split.shapes[self._owners, ::-1]
+        objects = Objects.of(split)
+        self._owners, labels = objects.images, objects.labels
+        self._centres = (objects.boxes[:, :2] + objects.boxes[:, 2:]) / 2 / split.shapes[self._owners, ::-1]
         self._odds = np.cumsum(np.bincount(labels)[labels] ** -float(settings.rarity))
         self._length = settings.per_epoch or math.ceil(fitted_pixels(split, settings.size) / settings.side**2)
 

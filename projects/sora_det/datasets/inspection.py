@@ -16,6 +16,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import measure_files
+from sora_det.datasets.objects import Objects
 
 LEAST_SIDE = 4
 """Pixels at the network's input: the stride of its finest level. A narrower box falls between its anchors."""
@@ -34,34 +35,6 @@ class Problem:
     count: int
     message: str
     examples: tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Objects:
-    """The N objects of a split that training uses.
-
-    Attributes:
-        images: int64 `(N,)`, indices into the split.
-        labels: int64 `(N,)`.
-        boxes: float64 `(N, 4)`, xyxy, clipped.
-        long_sides: int64 `(N,)`, the long side of each one's image.
-    """
-
-    images: np.ndarray
-    labels: np.ndarray
-    boxes: np.ndarray
-    long_sides: np.ndarray
-
-    @classmethod
-    def of(cls, split: Split) -> Objects:
-        keep = (split.kinds == Kind.OBJECT) & ~split.flaws()[0]
-        images = split.owners[keep]
-        return cls(images, split.labels[keep], split.clipped_boxes()[keep], split.shapes.max(axis=1)[images])
-
-    def short_sides(self, size: int | None = None) -> np.ndarray:
-        """In pixels, once each image's long side is `size`; by default in the images' own."""
-        sides = np.minimum(self.boxes[:, 2] - self.boxes[:, 0], self.boxes[:, 3] - self.boxes[:, 1])
-        return sides if size is None else sides * size / self.long_sides
 
 
 def count(split: Split, objects: Objects) -> dict[str, object]:

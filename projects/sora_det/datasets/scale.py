@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from sora_det.common.boxes import area
 from sora_det.common.resize import PAD_MULTIPLE
-from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.annotations import Split
+from sora_det.datasets.objects import Objects
 
 LEAST_SIZE = 384
 """Images are not shrunk below this, however large their objects."""
@@ -29,9 +29,8 @@ def choose_side(split: Split, size: int, least: int) -> int:
 
 def _relative_sides(split: Split) -> np.ndarray:
     """`(N, 2)`: the objects' widths and heights, as shares of their image's long side."""
-    boxes = split.clipped_boxes()
-    kept = (split.kinds == Kind.OBJECT) & (area(boxes) > 0)
-    return (boxes[kept, 2:] - boxes[kept, :2]) / split.shapes.max(1)[split.owners[kept], None]
+    objects = Objects.of(split)
+    return (objects.boxes[:, 2:] - objects.boxes[:, :2]) / objects.long_sides[:, None]
 
 
 def _rounded(side: float) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.common.boxes import expand_ranges
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import NO_CLASS, Split, fold
+from sora_det.datasets.annotations import NO_CLASS, Split, class_places
 
 R = TypeVar("R", bound="Rows")
 
@@ -79,7 +79,7 @@ def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found,
     """All detections in the order given, labelled as `split` does, and how many have each class that it lacks."""
     if len(detections) != len(split):
         raise ValueError(f"{len(detections)} Detections for {len(split)} images; give one per image, in order.")
-    lookups = {classes: map_classes(classes, split.classes) for classes in {each.classes for each in detections}}
+    lookups = {classes: class_places(classes, split.classes) for classes in {each.classes for each in detections}}
     predicted = sorted({name for classes in lookups for name in classes})
     if predicted and all((lookup == NO_CLASS).all() for lookup in lookups.values()):
         raise UserError(
@@ -98,12 +98,6 @@ def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found,
         scores=np.concatenate([np.zeros(0), *(each.scores for each in detections)]),
     )
     return found, unknown
-
-
-def map_classes(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """The index in `classes` of each name, ignoring case, or `NO_CLASS`."""
-    labels = {fold(name): label for label, name in enumerate(classes)}
-    return np.array([labels.get(fold(name), NO_CLASS) for name in names], np.int64)
 
 
 def group_order(groups: np.ndarray) -> np.ndarray:

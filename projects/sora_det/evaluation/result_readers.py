@@ -1,4 +1,4 @@
-"""Reading anyone's result files, and finding the image and class that each detection means."""
+"""Reading anyone's result files: COCO's JSON list and VisDrone's text."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import codecs
 import tempfile
 import zipfile
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, pairwise
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -21,13 +20,12 @@ from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COORDINATE, MAX_RESULT_BYTES, MAX_TEXT_BYTES, in_units
 from sora_det.common.reading import open_file, read_file_or_pipe
-from sora_det.datasets.annotations import Split, fold, offsets_of
+from sora_det.datasets.annotations import Split, offsets_of
 from sora_det.datasets.readers import text, visdrone
-from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
-from sora_det.datasets.readers.layout import check_box_counts, check_class_count, warn_about
+from sora_det.datasets.readers.layout import check_box_counts, check_class_count
 from sora_det.evaluation.columns import group_order
+from sora_det.evaluation.result_images import ABSENT, find_images, pair_files
 
-_ABSENT = -1
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
 _BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
 
@@ -50,12 +48,12 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     boxes_xywh = np.fromiter(chain.from_iterable([each.bbox for each in results]), np.float64).reshape(-1, 4)
     if len(results) > 1 and 0 < boxes_xywh.max() <= 1:
         raise UserError(f"{path}: every bbox lies within one pixel. Multiply fractions by the image's size.")
-    images = _find_images(path, split, [(each.image_id, each.file_name) for each in results])
+    images = find_images(path, split, [(each.image_id, each.file_name) for each in results])
     names = _names_by_id(path, split, {each.category_id for each in results if not each.category_name})
     labels: dict[str, int] = {}
     rows = [labels.setdefault(each.category_name or names[each.category_id], len(labels)) for each in results]
     check_class_count(len(labels), path)
-    check_box_counts([str(path)] * len(split), np.bincount(images[images != _ABSENT]))
+    check_box_counts([str(path)] * len(split), np.bincount(images[images != ABSENT]))
     scores = np.array([each.score for each in results], np.float64)
     found = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
     return _by_image(found, images, len(split))
@@ -63,7 +61,7 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
 
 def read_visdrone(source: Path, files: Sequence[str], split: Split) -> list[Detections]:
     """VisDrone's text, a file per image. Rows keep their order, which decides what the toolkit's cap keeps."""
-    return _read_text(source, _pair_files(source, files, split), split)
+    return _read_text(source, pair_files(source, files, split), split)
 
 
 def read_visdrone_zip(path: Path, split: Split) -> list[Detections]:
@@ -71,7 +69,7 @@ def read_visdrone_zip(path: Path, split: Split) -> list[Detections]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with open_file(path, MAX_RESULT_BYTES) as packed, zipfile.ZipFile(packed) as archive:
-                members = _pair_files(path, archive.namelist(), split)
+                members = pair_files(path, archive.namelist(), split)
                 _check_members(path, [archive.getinfo(name) for name in members.values()])
                 files = {image: str(Path(scratch, f"{image}.txt")) for image in members}
                 for image, name in members.items():
@@ -112,107 +110,6 @@ def _parse_json(path: Path) -> list[_Result]:
         ) from error
 
 
-class _Index:
-    """A split's images by the names that a result file may know them by."""
-
-    def __init__(self, split: Split) -> None:
-        self.split = split
-        self.ids = {str(image_id): image for image, image_id in enumerate(split.image_ids)}
-        self.stems = defaultdict(list)
-        for image, path in enumerate(split.paths):
-            self.stems[_stem_key(Path(path).stem)].append(image)
-
-    def by_stem(self, stem: str, file_name: str = "", image_id: object = None) -> int:
-        """Where the stem fits several images, the rest of the file's name decides, and then the id."""
-        images = self.stems.get(_stem_key(stem), [])
-        for fits in (
-            lambda image: Path(self.split.paths[image]).stem == stem,
-            lambda image: Path(self.split.paths[image]).as_posix().endswith(f"/{file_name}"),
-            lambda image: image == self.ids.get(str(image_id)),
-        ):
-            if len(images) > 1:
-                images = list(filter(fits, images)) or images
-        if len(images) > 1:
-            first, second = (self.split.paths[image] for image in images[:2])
-            raise UserError(
-                f"The results for {file_name or stem!r} fit both {first} and {second}. "
-                "Give them as COCO JSON, with the image's folder in `file_name`."
-            )
-        return images[0] if images else _ABSENT
-
-
-def _stem_key(stem: str) -> str:
-    """Tools that make a number of a stem lose its leading zeros."""
-    return fold(stem).lstrip("0") if stem.isdecimal() else fold(stem)
-
-
-def _find_images(path: Path, split: Split, keys: list[tuple[int | str | None, str | None]]) -> np.ndarray:
-    """The image of each (image_id, file_name). Bare ids are either all the data set's own or all stems."""
-    index, images = _Index(split), dict.fromkeys(keys, _ABSENT)
-    bare = [image_id for image_id, file_name in images if not file_name]
-    if None in bare:
-        raise UserError(f"{path}: a detection has neither `image_id` nor `file_name`. Add one of them.")
-    own_ids = all(str(image_id) in index.ids for image_id in bare)
-    for image_id, file_name in images:
-        if file_name:
-            name = PurePosixPath(file_name.replace("\\", "/"))
-            image = index.by_stem(name.stem, str(name).lstrip("/"), image_id)
-            if image != _ABSENT and _of_another_split(name, split.name, split.paths[image]):
-                image = _ABSENT
-        elif own_ids or (isinstance(image_id, str) and not image_id.isdecimal() and image_id in index.ids):
-            image = index.ids[str(image_id)]
-        elif (image := index.by_stem(str(image_id))) == _ABSENT:
-            image = index.by_stem(PurePosixPath(str(image_id)).stem)
-        # A name that is not there is just another image, but a number that is not there puts all numbers in doubt.
-        if image == _ABSENT and not file_name and str(image_id).isdecimal():
-            stray = next(each for each in bare if str(each) not in index.ids)
-            raise UserError(
-                f"{path}: the image_id {stray!r} is not in the split {split.name!r}, whose first is "
-                f"{split.image_ids[0]!r}. Choose the right split with --split, add `file_name` to the results, or "
-                "give as the data the COCO annotation file that they were made for."
-            )
-        images[image_id, file_name] = image
-    impostors = _impostors(path, split, {(name, image) for (_, name), image in images.items() if name})
-    images |= {key: _ABSENT for key, image in images.items() if (key[1], image) in impostors}
-    strays = [str(name or image_id) for (image_id, name), image in images.items() if image == _ABSENT]
-    _report_strays(path, split, strays, len(images))
-    return np.array([images[key] for key in keys], np.int64)
-
-
-def _of_another_split(name: PurePosixPath, split: str, path: str) -> bool:
-    """Splits often number their images alike, so `train/1.jpg` is not `val/1.jpg`."""
-    word = split_word("/".join(filter(is_inner_folder, name.parts[-3:-1])))
-    return split != UNNAMED and word not in (None, split, split_word(str(Path(path).parent)))
-
-
-def _impostors(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tuple[str, int]]:
-    """Where several file names lead to one image by their stems, those that its path does not end with."""
-    rivals = defaultdict(list)
-    for name, image in sorted(claims):
-        rivals[image].append(name)
-    impostors = set()
-    for image, names in rivals.items():
-        if image != _ABSENT and len(names) > 1:
-            own = fold(f"/{Path(split.paths[image]).as_posix()}")
-            others = [name for name in names if not own.endswith("/" + fold(name).replace("\\", "/").lstrip("./"))]
-            if others == names:
-                raise UserError(
-                    f"{path}: the results for {names[0]!r} and {names[1]!r} both fit {split.paths[image]}. "
-                    "Keep only those of this data's images."
-                )
-            impostors |= {(name, image) for name in others}
-    return impostors
-
-
-def _report_strays(source: Path, split: Split, strays: Sequence[str], total: int) -> None:
-    if strays and len(strays) == total:
-        raise UserError(
-            f"{source}: has results for {strays[0]!r} but for no image of the split {split.name!r}, such as "
-            f"{Path(split.paths[0]).name!r}. Choose the right data, or the right split with --split."
-        )
-    warn_about(strays, f"not in the split {split.name!r}, so the results are left out")
-
-
 def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | None, str]:
     """What each category id means. Ids that are off by one would score near zero, so doubt is refused."""
     if None in used:
@@ -235,27 +132,6 @@ def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | 
         listed = ", ".join(f"{n} {name}" for n, name in sorted(names.items())[:20])
         raise UserError(f"{path}: the category_id {unknown[0]} is not among the data's ({listed}). {_BY_NAME}")
     return {n: names[n] for n in ids}
-
-
-def _pair_files(source: Path, names: Iterable[str], split: Split) -> dict[int, str]:
-    """The text file of each image that has one."""
-    files: dict[int, str] = {}
-    index, strays = _Index(split), []
-    for name in sorted(names):
-        file = PurePosixPath(name.replace("\\", "/"))
-        if file.suffix.lower() != ".txt" or file.name.startswith("._"):
-            continue
-        if (image := index.by_stem(file.stem)) == _ABSENT:
-            strays.append(file.name)
-        elif image in files:
-            raise UserError(f"{source}: {files[image]} and {name} are for the same image. Give one set of results.")
-        else:
-            files[image] = name
-    if not files and not strays:
-        raise UserError(f"{source}: holds no results. Give a COCO results file, or VisDrone's text files.")
-    _report_strays(source, split, strays, len(files) + len(strays))
-    warn_about([path for n, path in enumerate(split.paths) if n not in files], "no result file, so nothing detected")
-    return files
 
 
 def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detections]:
@@ -283,6 +159,6 @@ def _parse_line(line: str) -> list[float]:
 
 
 def _by_image(found: Detections, images: np.ndarray, count: int) -> list[Detections]:
-    kept = np.flatnonzero(images != _ABSENT)
+    kept = np.flatnonzero(images != ABSENT)
     found = found[kept[group_order(images[kept])]]
     return [found[start:stop] for start, stop in pairwise(offsets_of(np.bincount(images[kept], minlength=count)))]

@@ -17,10 +17,9 @@ from sora_det.common.boxes import to_xywh
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path, write_file
-from sora_det.datasets.annotations import NO_CLASS, Split
+from sora_det.datasets.annotations import NO_CLASS, Split, class_places
 from sora_det.datasets.readers.visdrone import CATEGORIES
 from sora_det.evaluation import result_readers
-from sora_det.evaluation.columns import map_classes
 
 PREDICTIONS = "predictions.json"
 _BOX_DECIMALS, _SCORE_DECIMALS = 3, 6
@@ -73,12 +72,20 @@ def visdrone_text(detections: Detections, category_ids: Sequence[int] | None = N
     return lines.translate(None, b"[]").decode()
 
 
+def json_list(parts: Iterable[list[dict[str, Any]]]) -> Iterator[bytes]:
+    """One JSON list from many, encoded one by one so that their dicts are never all in memory."""
+    yield b"["
+    for index, part in enumerate(filter(None, parts)):
+        yield b"," * (index > 0) + msgspec.json.encode(part)[1:-1]
+    yield b"]"
+
+
 def write_results(split: Split, detections: Sequence[Detections], out_dir: str | Path) -> list[Path]:
     """Write `predictions.json`, and for VisDrone and SeaDronesSee a submission. Returns the files.
 
     Detections of classes that the data lacks have no id in it, and are left out.
     """
-    lookups = {classes: map_classes(classes, split.classes) for classes in {each.classes for each in detections}}
+    lookups = {classes: class_places(classes, split.classes) for classes in {each.classes for each in detections}}
     relabelled = (
         replace(each, labels=lookups[each.classes][each.labels], classes=split.classes) for each in detections
     )
@@ -104,15 +111,14 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
 @cache
 def _visdrone_ids(classes: tuple[str, ...]) -> Sequence[int]:
     """VisDrone's numbers by name, and its "others" for the rest. Classes wholly unlike its own count from 1."""
-    ids = map_classes(classes, CATEGORIES)
+    ids = class_places(classes, CATEGORIES)
     if (ids == NO_CLASS).all():
         return range(1, len(classes) + 1)
     return tuple(np.where(ids == NO_CLASS, CATEGORIES.index("others"), ids).tolist())
 
 
 def _write_list(path: Path, parts: Iterable[list[dict[str, Any]]]) -> None:
-    """One JSON list from many, encoded one by one so that their dicts are never all in memory."""
-    write_file(path, b"[%b]" % b",".join(msgspec.json.encode(part)[1:-1] for part in parts if part))
+    write_file(path, b"".join(json_list(parts)))
 
 
 def _rows(detections: Detections) -> zip[tuple[list[float], float, int]]:

@@ -17,6 +17,7 @@ from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import fold
 from sora_det.evaluation.record import FILE_NAME, read_json, read_record
 from sora_det.evaluation.rules import RULES
+from sora_det.evaluation.scores import describe_cap
 
 logger = logging.getLogger("sora_det")
 
@@ -102,8 +103,7 @@ class Conditions:
         return DATA_NAMES.get(self.format, f"{self.format.upper()}-format data")
 
     def describe(self) -> str:
-        unit = "image and class" if RULES[self.protocol].capping == "best of each class" else "image"
-        cap = f"at most {self.cap} detections per {unit}" if self.cap else "no cap on detections"
+        cap = describe_cap(self.protocol, self.cap)
         counts = {"image": self.images, "object": sum(count for _, count in self.objects)}
         size = ", ".join(f"{count:,} {thing}{'s' * (count != 1)}" for thing, count in counts.items())
         return f"{self.data}, split {self.split} ({size}), {self.protocol} protocol, {cap}"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from sora_det.common.names import aligned
 from sora_det.evaluation.rules import RULES
 
 # COCO's ranges of area, in pixels of the original image. Both ends belong to a range.
@@ -49,9 +49,7 @@ class Scores:
     def describe(self) -> str:
         """The protocol and cap, to be shown beside any of these scores."""
         rules = RULES[self.protocol]
-        unit = "image and class" if rules.capping == "best of each class" else "image"
-        cap = f"at most {self.max_detections} detections per {unit}" if self.max_detections else "no cap on detections"
-        return f"{self.protocol} ({rules.method}), {cap}"
+        return f"{self.protocol} ({rules.method}), {describe_cap(self.protocol, self.max_detections)}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -70,12 +68,12 @@ class Scores:
         lines = [["", "objects", *keys]]
         for group in groups:
             lines += [[_printable(name), *cells(row, keys)] for name, row in group] + [[""] * len(lines[0])]
-        widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-        text = [f"Protocol: {self.describe()}", ""]
-        for name, *values in lines[:-1]:
-            padded = [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
-            text.append("  ".join([name + " " * (widths[0] - _width(name)), *padded]).rstrip())
-        return "\n".join(text)
+        return "\n".join([f"Protocol: {self.describe()}", "", *aligned(lines[:-1], gap=2)])
+
+
+def describe_cap(protocol: str, cap: int | None) -> str:
+    unit = "image and class" if RULES[protocol].capping == "best of each class" else "image"
+    return f"at most {cap} detections per {unit}" if cap else "no cap on detections"
 
 
 def cells(row: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
@@ -85,8 +83,3 @@ def cells(row: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
 
 def _printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
-
-
-def _width(text: str) -> int:
-    """Columns in a terminal."""
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

@@ -12,8 +12,9 @@ import torch
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.nms import nms
-from sora_det.inference.ensemble import best_first, class_places, concatenate
-from sora_det.inference.torch_runtime import _gpu_turn, choose_dtype, for_inference
+from sora_det.datasets.annotations import class_places
+from sora_det.inference.ensemble import best_first, concatenate
+from sora_det.inference.torch_runtime import choose_dtype, for_inference, gpu_turn
 from sora_det.models.classifier import cut_crops, load_classifier
 
 
@@ -49,7 +50,7 @@ class Rescorer:
     def _beliefs(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """Every pass is filled up to one size, so that one set of kernels serves."""
         crops = np.pad(cut_crops(image, boxes), ((0, self._chunk - len(boxes)), (0, 0), (0, 0), (0, 0)))
-        with _gpu_turn if self._device.type == "cuda" else nullcontext():  # another lane may be capturing a graph
+        with gpu_turn if self._device.type == "cuda" else nullcontext():  # another lane may be capturing a graph
             logits = self._classifier(torch.from_numpy(crops).to(self._device))
             return logits[: len(boxes)].float().softmax(1).cpu().numpy()
 

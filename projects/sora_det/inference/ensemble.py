@@ -12,7 +12,7 @@ import numpy as np
 
 from sora_det.common.detections import Detections
 from sora_det.common.nms import overlapping_pairs, survivors
-from sora_det.datasets.annotations import fold
+from sora_det.datasets.annotations import class_places, fold
 
 FUSION_IOU = 0.67
 
@@ -23,12 +23,6 @@ def joint_classes(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
     known = set(map(fold, lists[0]))
     order = dict.fromkeys(fold(name) for names in lists[1:] for name in names)
     return (*lists[0], *(added[key] for key in order if key not in known))
-
-
-def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """int64: where each name stands in `classes`, or -1."""
-    places = {fold(name): place for place, name in enumerate(classes)} | {name: i for i, name in enumerate(classes)}
-    return np.array([places.get(name, places.get(fold(name), -1)) for name in names], np.int64)
 
 
 def fuse_boxes(opinions: Sequence[Detections], classes: tuple[str, ...], iou: float = FUSION_IOU) -> Detections:

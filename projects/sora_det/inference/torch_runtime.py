@@ -28,7 +28,7 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 GPU_BATCH_PIXELS = 16 * 640 * 384
 
 # A capture must not meet another thread's work, also not another network's.
-_gpu_turn = threading.Lock()
+gpu_turn = threading.Lock()
 _thread_setting = threading.Lock()
 
 
@@ -90,7 +90,7 @@ class TorchRuntime:
             return partial(_whole_pass, self._network, DeviceResize(images[0].shape[:2], shape).to(self._device), limit)
 
         try:
-            with _gpu_turn:
+            with gpu_turn:
                 rows = self._graphs.run((shape, limit), prepare, batch)
         except torch.OutOfMemoryError as error:
             raise UserError(

@@ -12,7 +12,8 @@ import numpy as np
 
 from sora_det.common.detections import Detections
 from sora_det.common.names import for_spreadsheet
-from sora_det.evaluation.results import coco_records, visdrone_text
+from sora_det.evaluation.results import coco_records, json_list, visdrone_text
+from sora_det.inference.ensemble import best_first, concatenate
 from sora_det.inference.journal import Journal
 from sora_det.inference.sources import Source
 
@@ -29,9 +30,7 @@ _CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_lon
 
 def whole_picture(journal: Journal, classes: Classes) -> Detections:
     """The objects of a photo or of all bands of a raster, best first."""
-    parts = [Detections.empty(classes), *(part.detections(classes) for part in journal.parts())]
-    boxes, scores, labels = map(np.concatenate, zip(*((p.boxes, p.scores, p.labels) for p in parts), strict=True))
-    return Detections(boxes, scores, labels, classes)[np.argsort(-scores, kind="stable")]
+    return best_first(concatenate([part.detections(classes) for part in journal.parts()], classes))
 
 
 def records(source: Source, journal: Journal, classes: Classes) -> Iterator[list[Record]]:
@@ -48,14 +47,6 @@ def records(source: Source, journal: Journal, classes: Classes) -> Iterator[list
             if part.track_ids is not None:
                 row["track_id"] = part.track_ids[index] if part.track_ids[index] > 0 else None
         yield rows
-
-
-def json_list(parts: Iterable[list[Record]]) -> Iterator[bytes]:
-    """One JSON list from many."""
-    yield b"["
-    for index, part in enumerate(filter(None, parts)):
-        yield b"," * (index > 0) + msgspec.json.encode(part)[1:-1]
-    yield b"]"
 
 
 def csv_table(parts: Iterable[list[Record]]) -> Iterator[bytes]:

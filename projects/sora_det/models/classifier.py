@@ -17,7 +17,7 @@ from torchvision.models import resnet18
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.common.resize import PAD_VALUE, resize
-from sora_det.models.weights import check_fit
+from sora_det.models.weights import check_fit, read_safetensors
 
 CROP_SIZE = 64
 CONTEXT = 1.5
@@ -48,7 +48,7 @@ class CropClassifier(nn.Module):
 
     def start_from(self, path: str | Path) -> None:
         """Take all but the last layer from one of our classifiers, or a ResNet-18 under torchvision's names."""
-        state = {name.removeprefix("resnet."): value for name, value in _read(Path(path))[1].items()}
+        state = {name.removeprefix("resnet."): value for name, value in _read(Path(path))[0].items()}
         expected = self.resnet.state_dict()
         state |= {name: value for name, value in expected.items() if name.startswith("fc.") or "num_batches" in name}
         check_fit(Path(path), state, expected)
@@ -62,7 +62,7 @@ class CropClassifier(nn.Module):
 def load_classifier(path: str | Path) -> CropClassifier:
     """In eval mode, on the CPU."""
     path = Path(path).expanduser()
-    metadata, state = _read(path)
+    state, metadata = _read(path)
     if _KEY not in metadata:
         raise UserError(f"{path}: is not a crop classifier. {_USE_OURS}")
     try:
@@ -92,11 +92,10 @@ def cut_crops(image: np.ndarray, boxes: np.ndarray, margin: int = 0) -> np.ndarr
     return crops
 
 
-def _read(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return read_safetensors(path)
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path}: is damaged or is not a safetensors file ({error}). {_USE_OURS}") from error

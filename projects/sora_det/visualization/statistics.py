@@ -17,7 +17,8 @@ from sora_det.common.detections import Detections
 from sora_det.common.files import atomic_path
 from sora_det.common.images import write_jpeg
 from sora_det.common.names import one_line
-from sora_det.datasets.inspection import LEAST_SIDE, Objects
+from sora_det.datasets.inspection import LEAST_SIDE
+from sora_det.datasets.objects import Objects
 from sora_det.visualization.drawing import draw_detections
 
 _MOST_CLASSES = 40

@@ -18,8 +18,9 @@ from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
 from sora_det.common.resize import fitted_shape, rescale_boxes, resize
 from sora_det.common.spec import BUNDLED, weights_path
+from sora_det.datasets.annotations import class_places
 from sora_det.inference.detector import Detector
-from sora_det.inference.ensemble import class_places, joint_classes
+from sora_det.inference.ensemble import joint_classes
 from sora_det.inference.exported import export_file
 from sora_det.inference.sources import DRAWING_MARK, find_sources
 from sora_det.models.fusion import fuse

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,10 +11,12 @@ import numpy as np
 
 from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
+from sora_det.common.names import aligned
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_checks import image_faults
-from sora_det.datasets.inspection import Objects, Problem, count, repeated_images, size_advice, split_problems
+from sora_det.datasets.inspection import Problem, count, repeated_images, size_advice, split_problems
+from sora_det.datasets.objects import Objects
 from sora_det.datasets.training import Augmentation, Draw, TrainingSet
 from sora_det.visualization.statistics import draw_sheet, plot_classes, plot_sizes
 
@@ -63,7 +64,13 @@ class Inspection:
         for key in ("images", "images_without_objects", "most_objects_in_an_image", "ignored", "objects"):
             rows.append(row(key.replace("_", " "), [split[key] for split in splits]))
         rows += (row(f"  {name}", [split["classes"][name] for split in splits]) for name in self.classes)
-        lines = [f"{self.path} ({self.format})", "", *_table(rows), "", "Problems" if self.problems else "No problems."]
+        lines = [
+            f"{self.path} ({self.format})",
+            "",
+            *aligned(rows, gap=3),
+            "",
+            "Problems" if self.problems else "No problems.",
+        ]
         for problem in self.problems:
             lines.append(f"  {' and '.join(problem.splits)}: {problem.message}: {problem.count:,}")
             lines += (f"      {example}" for example in problem.examples[:_PRINTED_EXAMPLES])
@@ -121,15 +128,4 @@ def _samples(
             sample.ignored,
         )
         for sample in samples
-    ]
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    def width(text: str) -> int:
-        return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    return [
-        title + " " * (widths[0] - width(title)) + "".join(map(str.rjust, cells, (each + 3 for each in widths[1:])))
-        for title, *cells in rows
     ]

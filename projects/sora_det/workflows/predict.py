@@ -15,7 +15,7 @@ from sora_det import __version__
 from sora_det.common.errors import UserError
 from sora_det.common.spec import weights_path
 from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
-from sora_det.evaluation.results import PREDICTIONS
+from sora_det.evaluation.results import PREDICTIONS, json_list
 from sora_det.inference import writers
 from sora_det.inference.exported import export_file
 from sora_det.inference.formats import FORMATS
@@ -165,7 +165,7 @@ def _write_shared_files(job: Job, tasks: Sequence[Task], problems: list[str]) ->
             yield from writers.records(source, journal, classes)
 
     summary = Summary.of([summarise(source, journal.load(), classes) for source, journal in tasks], problems)
-    folder.write(PREDICTIONS, writers.json_list(records()))
+    folder.write(PREDICTIONS, json_list(records()))
     if "csv" in job.formats:
         folder.write("predictions.csv", writers.csv_table(records()))
     if "yolo" in job.formats:
