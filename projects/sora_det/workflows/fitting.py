@@ -13,6 +13,7 @@ from mmengine.dist import all_gather_object
 
 from sora_det.common.memory import available_memory
 from sora_det.datasets.annotations import Split
+from sora_det.datasets.objects import Objects
 from sora_det.datasets.scale import choose_side, choose_size
 from sora_det.engine.config import plain
 from sora_det.models.weights import load_weights
@@ -32,6 +33,9 @@ def fitted_options(
     cfg: Config, given: Mapping[str, Any], split: Split, device: torch.device, *, from_scratch: bool
 ) -> dict[str, Any]:
     """Options for whatever is not `given`. They are stored with the run, so a resume does not choose again."""
+    if not len(Objects.of(split).labels):
+        return {}  # building the training set refuses such data
+    given = _dotted(given)
     chosen: dict[str, Any] = {
         SIZE: cfg.model.size if SIZE in given else choose_size(split, cfg.fit_to_data.object_pixels)
     }
@@ -60,6 +64,7 @@ def fitted_options(
 
 def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> None:
     """Train the network that these weights are of, with this recipe's assignment and loss."""
+    given = _dotted(given)
     if _shapes_network(given):
         return
     weights = load_weights(path)
@@ -69,6 +74,17 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
         recipe = {key: value for key, value in cfg.model.bbox_head.items() if key in ("assigner", "loss")}
         architecture["bbox_head"] = {**architecture["bbox_head"], **recipe}
     cfg.model = {**{key: value for key, value in cfg.model.items() if key not in _NETWORK}, **architecture}
+    # An option that contradicts the weights is then refused, not dropped.
+    own = ("model.bbox_head.", "model.auxiliary")
+    cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
+
+
+def _dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """An option's value may be a dict of further options."""
+    flat: dict[str, Any] = {}
+    for key, value in options.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
 
 
 def _shapes_network(given: Mapping[str, Any]) -> bool:

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from deploy_cases import write_weights
+from sora_det import UserError
+from sora_det.common.spec import ModelSpec
+from sora_det.datasets.dataset import open_dataset
+from sora_det.datasets.scenes import write_scenes
+from sora_det.engine.config import load_config
+from sora_det.models.weights import load_weights
+from sora_det.workflows import fitting
+from sora_det.workflows.train import train
+from training_cases import ARCHITECTURE
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_scenes(tmp_path / "data", train=2, val=1, size=96)
+
+
+def test_options_win_also_when_they_are_given_as_dicts(data):
+    given = {"model": {"size": 160, "bbox_head": {"box_width": 48}}, "train_dataloader.dataset.crops": {"side": 256}}
+    cfg, split = load_config("sora_det_fast", given), open_dataset(data).split("train")
+    cfg.merge_from_dict(fitting.fitted_options(cfg, given, split, torch.device("cpu"), from_scratch=True))
+    assert (cfg.model.size, cfg.model.bbox_head.box_width, cfg.train_dataloader.dataset.crops.side) == (160, 48, 256)
+    assert cfg.model.backbone.widths == list(cfg.fit_to_data.cpu_network.backbone.widths)
+
+
+def test_data_without_objects_gets_a_message(data, tmp_path):
+    for path in data.glob("labels/*/*.txt"):
+        path.write_text("")
+    with pytest.raises(UserError, match="no objects to learn"):
+        train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=1)
+
+
+def test_fine_tuning_keeps_a_narrow_box_branch_and_refuses_another_width(data, tmp_path):
+    head = {**ARCHITECTURE["bbox_head"], "box_width": 32}
+    start = write_weights(tmp_path / "w.safetensors", ModelSpec({**ARCHITECTURE, "bbox_head": head}, ("kite",)))
+    settings = {"epochs": 1, "batch": 2, "weights": start}
+    run = train(
+        "sora_det_fast", data, work_dir=tmp_path / "a", options={"optim_wrapper.optimizer.lr": 1e-12}, **settings
+    )
+    before, after = (load_weights(path).state["head.box.0.2.weight"] for path in (start, run / "last.safetensors"))
+    torch.testing.assert_close(after, before)
+    with pytest.raises(UserError, match="does not fit the model"):
+        train("sora_det_fast", data, work_dir=tmp_path / "b", options={"model.bbox_head.box_width": 64}, **settings)
