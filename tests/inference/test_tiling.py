@@ -2,11 +2,13 @@ import tracemalloc
 from itertools import product
 
 import cv2
+import msgspec
 import numpy as np
 import pytest
 
 from painted import ShapeFinder, assert_boxes, assert_same, colour, paint
 from sora_det import Detections, Detector, UserError
+from sora_det.common.spec import Preprocessing
 from sora_det.inference import detector as detector_module
 from sora_det.inference import pixels
 from sora_det.inference.merging import Merger
@@ -68,6 +70,16 @@ def test_a_smaller_size_does_not_bring_on_tiles():
     finder = ShapeFinder(640)
     Detector(finder, size=320)(paint((1080, 1920), []))
     assert finder.passes == [(1, (180, 320))]
+
+
+def test_automatic_tiles_show_objects_no_larger_than_training_did():
+    finder = ShapeFinder(sides=(3, 40))
+    finder.spec = msgspec.structs.replace(finder.spec, preprocessing=Preprocessing(480, source_size=1920))
+    boxes = [[400, 200, 480, 280], [1200, 800, 1320, 840]]
+    assert_boxes(Detector(finder)(paint((1080, 1920), boxes)), boxes)
+    assert finder.passes == [(1, (270, 480))]
+    windows = Detector(finder)._plan((9000, 12000))
+    assert len(windows) > 2 and all(w.scale == pytest.approx(1 / 4, abs=0.001) for w in windows if not w.overview)
 
 
 def test_small_objects_in_a_large_photo_need_no_options():

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_RASTER_SIDE
 
 FORMAT_VERSION = 1
 MAX_SIZE = 8192
@@ -25,7 +26,11 @@ def weights_path(name: str | os.PathLike[str] | None) -> Path:
 
 
 class Preprocessing(msgspec.Struct, frozen=True):
-    """How an image becomes the network's input: long side resized to `size`, padded right and below."""
+    """How an image becomes the network's input: long side resized to `size`, padded right and below.
+
+    `source_size` is the long side of the images that `size` was chosen for, if objects at their full resolution are
+    larger than any that training showed. Automatic tiles are then shrunk as those images were.
+    """
 
     size: Size = 640
     resize: Literal["area"] = "area"
@@ -33,6 +38,7 @@ class Preprocessing(msgspec.Struct, frozen=True):
     pad_multiple: Literal[32] = 32
     channels: Literal["RGB"] = "RGB"
     divisor: Literal[255] = 255
+    source_size: Annotated[int, msgspec.Meta(ge=32, le=MAX_RASTER_SIDE)] | None = None
 
 
 class ModelSpec(msgspec.Struct, frozen=True):

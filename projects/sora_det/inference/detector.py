@@ -179,8 +179,9 @@ class Detector:
                 yield Band(found, done, len(tops))
 
     def _plan(self, shape: Shape) -> list[Window]:
-        whole = self._tile == "auto" and not loses_small_objects(shape, self._usual_size)
-        return plan_windows(shape, self.size, "off" if whole else self._tile, self._given_size)
+        scale = min(1, self._usual_size / (self._lead.spec.preprocessing.source_size or 1))
+        whole = self._tile == "auto" and not loses_small_objects(shape, self._usual_size, scale)
+        return plan_windows(shape, self.size, "off" if whole else self._tile, self._given_size, scale)
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []

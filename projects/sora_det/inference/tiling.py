@@ -42,13 +42,16 @@ class Window(NamedTuple):
         return max(self.shape) / max(self.height, self.width)
 
 
-def plan_windows(shape: Shape, size: int, tile: str | int, tile_input: int | None = None) -> list[Window]:
+def plan_windows(
+    shape: Shape, size: int, tile: str | int, tile_input: int | None = None, auto_scale: float = 1
+) -> list[Window]:
     """The windows of one image, from the top down: the whole of it, or tiles and an overview for large objects.
 
     Args:
         size: the long side at which a whole image is seen.
         tile: "off", "auto" for tiles as large as fit, or the side of a tile in pixels of the image.
         tile_input: what such a side is resized to. By default tiles keep their resolution.
+        auto_scale: what automatic tiles are resized by.
     """
     if tile == "off":
         return [Window(0, 0, *shape, fitted_shape(shape, size))]
@@ -57,7 +60,7 @@ def plan_windows(shape: Shape, size: int, tile: str | int, tile_input: int | Non
         tiles = _grid(shape, side / tile, side, exact=True)
     else:
         side = max(MAX_TILE, size)
-        tiles = _grid(shape, 1, side, exact=False)
+        tiles = _grid(shape, auto_scale, side, exact=False)
     scale = max(size / max(shape), tiles[0].scale / MAX_REDUCTION)
     if len(tiles) == 1 or scale >= tiles[0].scale:
         return tiles
@@ -65,14 +68,14 @@ def plan_windows(shape: Shape, size: int, tile: str | int, tile_input: int | Non
     return sorted(tiles + overview, key=lambda window: window.top)
 
 
-def loses_small_objects(shape: Shape, size: int) -> bool:
-    """Whether an image is too large to be shrunk to `size`.
+def loses_small_objects(shape: Shape, size: int, scale: float = 1) -> bool:
+    """Whether an image is too large to be shrunk to `size`, for a model that needs no more detail than at `scale`.
 
     Halving an image is always allowed, and shrinking it by more than 3.2 never. In between, frames of up to 2048 px
     stay whole: training shrinks those too, and tiles would make video many times slower.
     """
     always, never = (size * limit for limit in _SHRINK_LIMITS)
-    return max(shape) > min(max(_LARGEST_FRAME, always), never)
+    return max(shape) * scale > min(max(_LARGEST_FRAME, always), never)
 
 
 def _grid(shape: Shape, scale: float, side: int, *, exact: bool) -> list[Window]:
