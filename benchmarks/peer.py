@@ -18,6 +18,7 @@ def offline_yolo(model: str, folder: Path) -> Any:
     from matplotlib.font_manager import findfont
     from ultralytics import YOLO, utils
 
+    utils.USER_CONFIG_DIR.mkdir(parents=True, exist_ok=True)  # the first folder that this process gave
     shutil.copy(findfont("DejaVu Sans"), utils.USER_CONFIG_DIR / "Arial.ttf")  # or it would download one
     return YOLO(model)
 

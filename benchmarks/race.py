@@ -29,7 +29,7 @@ from sora_det.evaluation.protocols import score
 OURS = "sora_det_fast"
 NAMES = {OURS: "SORA-DET", "yolov9s": "Ultralytics YOLOv9-s", "yolo26s-p2": "Ultralytics YOLO26s-P2"}
 PEER_SIZES = (640, 960, 1280)
-SHARES = (1 / 8, 1 / 4, 1 / 2)
+SHARES = (1 / 4, 1 / 2)
 
 
 def train_ours(args: argparse.Namespace, out: Path) -> None:
@@ -113,7 +113,10 @@ def main() -> None:
     for name in args.only:
         folder = args.out / name
         if not folder.exists():
-            train_ours(args, folder) if name == OURS else train_peer(name, args, folder)
+            unfinished = folder.with_suffix(".unfinished")  # so that a run that was cut short is never scored
+            shutil.rmtree(unfinished, ignore_errors=True)
+            train_ours(args, unfinished) if name == OURS else train_peer(name, args, unfinished)
+            unfinished.rename(folder)
         if not (folder / "curve.json").exists():
             (folder / "curve.json").write_text(json.dumps(score_run(name, split, args)))
         results[name] = json.loads((folder / "curve.json").read_text())

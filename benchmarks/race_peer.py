@@ -14,7 +14,7 @@ from peer import offline_yolo, write_yolo
 from sora_det import Detections
 from sora_det.datasets.annotations import Split
 
-SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+SHARES = (1 / 4, 1 / 2, 1)
 WARMUP_STEPS = 50
 
 
@@ -68,6 +68,7 @@ def detect(model: str, weights: Path, split: Split, size: int, device: str) -> l
     """Its own prediction, with NMS as in its validation: several labels per box, and no time limit."""
     with tempfile.TemporaryDirectory() as folder:
         yolo = offline_yolo(f"{model}.yaml", Path(folder))
+        import torchvision  # noqa: F401  (once it is imported, the peer uses its faster NMS)
         from safetensors.torch import load_file
         from ultralytics.nn.tasks import DetectionModel
         from ultralytics.utils import nms
