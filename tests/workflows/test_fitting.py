@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deploy_cases import write_weights
-from sora_det import UserError
+from sora_det import Detector, UserError
 from sora_det.common.spec import ModelSpec
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.scenes import write_scenes
@@ -44,3 +44,12 @@ def test_fine_tuning_keeps_a_narrow_box_branch_and_refuses_another_width(data, t
     torch.testing.assert_close(after, before)
     with pytest.raises(UserError, match="does not fit the model"):
         train("sora_det_fast", data, work_dir=tmp_path / "b", options={"model.bbox_head.box_width": 64}, **settings)
+
+
+def test_images_like_the_training_ones_are_predicted_as_they_were_validated(tmp_path):
+    data = write_scenes(tmp_path / "data", train=2, val=1, size=256)
+    options = {"train_dataloader.dataset.crops.per_epoch": 2}
+    run = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=1, batch=2, size=64, options=options)
+    photo, weights = next(data.glob("images/val/*")), run / "last.safetensors"
+    by_default, whole = (Detector(weights, conf=0, **tile)(photo) for tile in ({}, {"tile": "off"}))
+    assert len(whole) and by_default.boxes.tolist() == whole.boxes.tolist()

@@ -33,6 +33,7 @@ class AerialDetector(BaseModel):
         size: the input's long side, in training and prediction.
         nms_iou, max_detections: the NMS settings that are stored with the weights.
         score_thr: the lowest score that `predict` returns.
+        source_size: see `Preprocessing`.
         architecture: `backbone`, `neck`, `bbox_head` and so on.
     """
 
@@ -43,6 +44,7 @@ class AerialDetector(BaseModel):
         nms_iou: float = 0.7,
         max_detections: int = 500,
         score_thr: float = 0.001,
+        source_size: int | None = None,
         **architecture: Any,
     ) -> None:
         super().__init__()
@@ -50,7 +52,8 @@ class AerialDetector(BaseModel):
         self.average: WeightAverage | None = None
         self._deployed: Detector | None = None
         self._step: TrainingStep | None = None
-        spec = ModelSpec(plain(architecture), tuple(classes), Preprocessing(size), nms_iou, max_detections)
+        preprocessing = Preprocessing(size, source_size=source_size)
+        spec = ModelSpec(plain(architecture), tuple(classes), preprocessing, nms_iou, max_detections)
         self._build(msgspec.json.decode(spec.to_json(), type=ModelSpec))
 
     def _build(self, spec: ModelSpec) -> None:

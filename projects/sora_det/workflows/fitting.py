@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dist import all_gather_object
 
 from sora_det.common.memory import available_memory
 from sora_det.datasets.annotations import Split
+from sora_det.datasets.crops import Cropping
 from sora_det.datasets.objects import Objects
 from sora_det.datasets.scale import choose_side, choose_size
 from sora_det.engine.config import plain
@@ -42,6 +44,9 @@ def fitted_options(
     side = chosen[SIZE]
     if crops := cfg.train_dataloader.dataset.get("crops"):
         side = chosen[SIDE] = crops.side if SIDE in given else choose_side(split, chosen[SIZE], crops.side)
+        native = int(np.median(split.shapes.max(1)))
+        if native > chosen[SIZE] * max(crops.get("zoom", Cropping.zoom)):
+            chosen["model.source_size"] = native
     chosen[BATCH] = given.get(BATCH) or min(
         all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
     )
