@@ -11,6 +11,7 @@ from matplotlib.text import Text
 from dataset_cases import coco_content, make_scenes, write
 from sora_det.cli.main import main
 from sora_det.datasets.objects import Objects
+from sora_det.inference.summary import Summary
 from sora_det.inference.writers import csv_table
 from sora_det.visualization import comparison_plots, statistics
 from sora_det.visualization.table_formats import comma_separated
@@ -63,3 +64,11 @@ def test_scores_notices_and_errors_cannot_steer_a_terminal(tmp_path, capsys, cat
     assert main(["score", *files]) == status
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed and r"car\x1b[2J" in printed and r"stray\x1b[2J" in printed
+
+
+def test_a_models_classes_cannot_steer_a_terminal(monkeypatch, capsys):
+    sizes = dict.fromkeys(("params_train", "params_fused", "params_with_auxiliary", "gflops", "size"), 1)
+    monkeypatch.setattr("sora_det.workflows.info.describe", lambda _: sizes | {"classes": [f"car{CLEAR}"]})
+    assert main(["info"]) == 0
+    for printed in (capsys.readouterr().out, Summary({f"car{CLEAR}": 1}, None, [], []).table()):
+        assert "car [2J" in printed

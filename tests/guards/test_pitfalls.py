@@ -1,5 +1,6 @@
 """The rows of the table in tests/README.md that belong to no one part, and a check of that table."""
 
+import importlib
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ import torch
 from dataset_cases import coco_content, make_scenes, write
 from painted import ShapeFinder, assert_boxes, paint
 from sora_det import Detector
+from sora_det.cli.main import main
 from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.nms import nms
 from sora_det.datasets.training import TrainingSet
@@ -29,6 +31,14 @@ def test_the_tests_that_the_readme_names_exist():
     named = re.findall(r"`([\w/]+\.py)::(\w+)`", (TESTS / "README.md").read_text())
     assert len(named) > 50
     assert not [(file, name) for file, name in named if f"\ndef {name}(" not in (TESTS / file).read_text()]
+
+
+def test_a_version_mismatch_is_named_with_its_fix(monkeypatch, capsys):
+    mmdet = importlib.import_module("mmdet")
+    monkeypatch.setattr("mmcv.__version__", "2.2.0")
+    monkeypatch.setattr("sora_det.cli.info.run", lambda _: importlib.reload(mmdet))
+    assert main(["info", "sora_det_visdrone"]) == 2
+    assert re.fullmatch(r"error: MMCV==2\.2\.0 is installed.*pip uninstall mmcv.*\n", capsys.readouterr().err)
 
 
 def test_the_order_and_numbers_of_categories_do_not_change_a_score(tmp_path):

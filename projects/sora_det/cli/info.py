@@ -6,6 +6,7 @@ import argparse
 import json
 
 from sora_det.cli.options import add_json
+from sora_det.common.names import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,4 +26,4 @@ def run(args: argparse.Namespace) -> None:
         print(f"            {facts['params_with_auxiliary']:,} with the branch that only training runs")
     print(f"GFLOPs      {facts['gflops']:.1f} fused, at 640 x 640")
     print(f"Input       {facts['size']} px on the long side")
-    print(f"Classes     {', '.join(facts['classes'])}")
+    print(f"Classes     {', '.join(map(one_line, facts['classes']))}")

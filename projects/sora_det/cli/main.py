@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -15,6 +17,7 @@ from importlib import import_module
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
+from sora_det.common.names import for_terminal
 from sora_det.engine.failures import LostProcessError, disk_failure, out_of_memory
 
 ENDINGS = "SORA_DET_ENDINGS"
@@ -39,6 +42,9 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and collecting garbage took a fifth of a short command
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(prog="sora-det", description="Find small objects in drone and satellite images.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -105,6 +111,10 @@ def _explain(error: BaseException, args: argparse.Namespace) -> object | None:
         return f"this OpenCV needs a desktop library ({error}). Replace it: {fix}"
     if isinstance(error, ImportError) and error.name in ("torch", "torchvision", "safetensors", "mmengine", "mmdet"):
         return f"this needs {error.name}, which is not installed. Install SORA-DET in full."
+    mismatch, found, _ = str(error).partition(" is used but incompatible")  # as mmdet and mmyolo word it on import
+    if isinstance(error, AssertionError) and found:
+        fix = "Run `pip uninstall mmcv mmcv-lite mmengine mmdet`, then install SORA-DET again"
+        return f"{mismatch} is installed, which SORA-DET cannot use. {fix}."
     if out_of_memory(error):
         options = " or ".join(f"--{name}" for name in ("size", "tile", "batch") if name in args)
         return f"Ran out of memory. {f'Lower {options}, or close' if options else 'Close'} other programs."
@@ -126,6 +136,9 @@ class _Notices(logging.StreamHandler):  # type: ignore[type-arg]
     def __init__(self) -> None:
         super().__init__(sys.stderr)
         self._shown: set[str] = set()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return for_terminal(super().format(record))
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.getMessage() not in self._shown:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import signal
 import sys
 
 from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
@@ -37,24 +36,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sora_det.workflows.predict import predict
 
-    # Schedulers, containers and torchrun stop a job with SIGTERM: close its files as for Ctrl-C.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        summary = predict(
-            args.sources,
-            out=args.out,
-            weights=args.weights,
-            conf=args.conf,
-            formats=args.format,
-            drawings=not args.no_drawings,
-            bands=args.bands,
-            track=args.track,
-            every=args.every,
-            runtime=args.runtime,
-            **detector_options(args),
-        )
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    summary = predict(
+        args.sources,
+        out=args.out,
+        weights=args.weights,
+        conf=args.conf,
+        formats=args.format,
+        drawings=not args.no_drawings,
+        bands=args.bands,
+        track=args.track,
+        every=args.every,
+        runtime=args.runtime,
+        **detector_options(args),
+    )
     if summary.sources:
         print(summary.to_json() if args.json else f"{summary.table()}\nResults are in {args.out}")
     if summary.errors:

@@ -73,7 +73,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
                     "Upgrade SORA-DET."
                 )
             return msgspec.json.decode(text, type=cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise UserError(f"{source}: its model description is damaged ({error}). Copy the file again.") from error
 
 

@@ -16,6 +16,8 @@ from pathlib import Path
 from sora_det import __version__
 from sora_det.common.cache import cache_folder
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_WEIGHTS_BYTES
+from sora_det.common.reading import read_file
 from sora_det.common.spec import weights_path
 from sora_det.deploy.saving import save
 from sora_det.inference.choosing import installed_version
@@ -68,7 +70,7 @@ def _place(path: Path, target: str) -> Path:
     package = Path(__file__).parents[1]
     code = (file for part in ("common", "models", "deploy") for file in sorted((package / part).glob("*.py")))
     for file in (path, *code):
-        key.update(hashlib.sha256(file.read_bytes()).digest())
+        key.update(hashlib.sha256(read_file(file, MAX_WEIGHTS_BYTES)).digest())
     return cache_folder() / "conversions" / key.hexdigest()[:32] / f"model.{'xml' if target == 'openvino' else 'onnx'}"
 
 

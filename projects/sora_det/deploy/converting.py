@@ -116,5 +116,12 @@ def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
 def _serialise(model: Any) -> tuple[bytes, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.xml")
-        import_silently("openvino").save_model(model, file, compress_to_fp16=False)
+        try:
+            import_silently("openvino").save_model(model, file, compress_to_fp16=False)
+        except RuntimeError as error:
+            if "iostream" not in str(error):
+                raise
+            raise UserError(
+                f"{Path(folder).parent}: cannot be written. Free some space there, or set TMPDIR to another folder."
+            ) from error
         return file.read_bytes(), file.with_suffix(".bin").read_bytes()

@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from sora_det.common.names import one_line
 from sora_det.inference.gps import Position
 from sora_det.inference.journal import Journal
 from sora_det.inference.sources import Source, public_name
@@ -58,7 +59,7 @@ class Summary(msgspec.Struct):
     def table(self) -> str:
         rows = [("class", "boxes", "distinct")]
         distinct = self.distinct or {}
-        rows += [(name, f"{count:,}", f"{distinct.get(name, 0):,}") for name, count in self.counts.items()]
+        rows += [(one_line(name), f"{count:,}", f"{distinct.get(name, 0):,}") for name, count in self.counts.items()]
         rows += [("all", f"{sum(self.counts.values()):,}", f"{sum(distinct.values()):,}")]
         width = max(len(row[0]) for row in rows)
         shown = 2 if self.distinct is None else 3

@@ -67,7 +67,7 @@ def load_classifier(path: str | Path) -> CropClassifier:
         raise UserError(f"{path}: is not a crop classifier. {_USE_OURS}")
     try:
         spec = msgspec.json.decode(metadata[_KEY], type=ClassifierSpec)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{path}: its description is damaged ({error}). {_USE_OURS}") from error
     with torch.device("meta"):
         classifier = CropClassifier(spec)

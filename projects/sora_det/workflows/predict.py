@@ -13,6 +13,9 @@ from typing import Any
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_WEIGHTS_BYTES
+from sora_det.common.names import one_line
+from sora_det.common.reading import read_file
 from sora_det.common.spec import weights_path
 from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
 from sora_det.evaluation.results import PREDICTIONS, json_list
@@ -142,8 +145,8 @@ def _check_options(
 def _content_hash(file: Location) -> str | None:
     """None for a file that cannot be read, which `Detector` then reports."""
     try:
-        return hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
-    except OSError:
+        return hashlib.sha256(read_file(Path(file).expanduser(), MAX_WEIGHTS_BYTES)).hexdigest()
+    except UserError:
         return None
 
 
@@ -169,6 +172,6 @@ def _write_shared_files(job: Job, tasks: Sequence[Task], problems: list[str]) ->
     if "csv" in job.formats:
         folder.write("predictions.csv", writers.csv_table(records()))
     if "yolo" in job.formats:
-        folder.write("classes.txt", [f"{name}\n".encode() for name in classes])
+        folder.write("classes.txt", [f"{one_line(name)}\n".encode() for name in classes])
     folder.write("summary.json", [summary.to_json().encode()])
     return summary
