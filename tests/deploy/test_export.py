@@ -167,3 +167,13 @@ def test_tensorrts_limits_catch_a_graph_for_another_runtime(exports):
 def test_whole_number_fitting_agrees_with_the_hosts():
     for shape in np.random.default_rng(0).integers(1, 5000, (300, 2)).tolist():
         assert tuple(graph.fitted(torch.tensor(shape), 640).tolist()) == fitted_shape(shape, 640)
+
+
+def test_a_full_temporary_folder_is_named(narrow_weights, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("basic_ios::clear: iostream error")  # all that OpenVINO says of it
+
+    monkeypatch.setattr("openvino.save_model", fail)
+    with pytest.raises(UserError, match="TMPDIR"):
+        export(narrow_weights, "openvino", tmp_path / "model")
+    assert not list(tmp_path.iterdir())

@@ -123,7 +123,7 @@ def follow(hook, epochs, per_epoch, batch_size):
     wrapper = wrap(narrow_network())
     loader = type("Loader", (), {"batch_size": batch_size, "__len__": lambda _: per_epoch})()
     runner = SimpleNamespace(
-        optim_wrapper=wrapper, train_dataloader=loader, max_epochs=epochs, max_iters=epochs * per_epoch
+        train_loop=None, optim_wrapper=wrapper, train_dataloader=loader, max_epochs=epochs, max_iters=epochs * per_epoch
     )
     runner.param_schedulers = None
     hook.before_train(runner)

@@ -196,6 +196,6 @@ def test_real_frames_score_alike_in_every_precision_and_better_in_tiles(real_dat
             "AP"
         ]
 
-    plain = ap()
-    assert plain == pytest.approx(ap(tile="off", precision="float32"), abs=0.5)
+    plain = ap(size=640)
+    assert plain == pytest.approx(ap(size=640, tile="off", precision="float32"), abs=0.5)
     assert ap(tile=768) > plain + 1

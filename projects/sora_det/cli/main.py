@@ -42,8 +42,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours, and collecting garbage took a fifth of a short command
-        gc.set_threshold(100_000)
+    if argv is None:  # the process is ours, and a last collection of all that PyTorch imported is time lost
         atexit.register(gc.freeze)
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(prog="sora-det", description="Find small objects in drone and satellite images.")
