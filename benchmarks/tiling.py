@@ -3,7 +3,7 @@
     python benchmarks/tiling.py --data data/VisDrone [--parts merging mosaic] [--tile 512]
 
 merging: every tile and the whole image are run once, and the same detections go to our merging and to SAHI's.
-mosaic: the images, joined into one, are scanned with the default options; each box counts for the image that holds
+mosaic: the images, joined into one, are scanned with the default options at size 640; each box counts for the image that holds
 its centre. The images alone are run at the same two scales, so that only the seams and neighbours differ.
 
 Scores follow the coco protocol: threshold 0.001 and 500 boxes per image.
@@ -30,13 +30,13 @@ from sora_det.inference.ensemble import best_first
 from sora_det.inference.merging import Merger
 from sora_det.inference.tiling import MAX_REDUCTION, Window, plan_windows
 
-CONF, CAP = 0.001, 500
+CONF, CAP, SIZE = 0.001, 500, 640
 
 Views = list[tuple[Window, Detections]]
 
 
 @cache
-def whole_image_detector(size: int | None) -> Detector:
+def whole_image_detector(size: int) -> Detector:
     return Detector(size=size, tile="off", conf=CONF, max_detections=CAP)
 
 
@@ -75,9 +75,8 @@ def report(name: str, split: Split, results: list[Detections], note: str = "") -
 
 
 def compare_merging(split: Split, tile: int) -> None:
-    size = whole_image_detector(None).size
     views = [
-        see(path, plan_windows(shape, size, tile))
+        see(path, plan_windows(shape, SIZE, tile))
         for path, shape in zip(split.paths, split.shapes.tolist(), strict=True)
     ]
 
@@ -102,7 +101,7 @@ def compare_mosaic(split: Split) -> None:
     corners = [(index % across * width, index // across * height) for index in range(len(split))]
     for path, (left, top) in zip(split.paths, corners, strict=True):
         mosaic[top : top + height, left : left + width] = read_image(path)
-    found = Detector(conf=CONF)(mosaic)
+    found = Detector(size=SIZE, conf=CONF)(mosaic)
     cells = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2 // (width, height)
     parts = [found[cells[:, 1] * across + cells[:, 0] == index] for index in range(len(split))]
     parts = [replace(p, boxes=clip(p.boxes - c * 2, width, height)) for p, c in zip(parts, corners, strict=True)]
@@ -115,7 +114,7 @@ def compare_mosaic(split: Split) -> None:
     views = [see(path, windows) for path in split.paths]
     alone = report("alone, at the same two scales", split, [merge(each) for each in views])
     report("alone, at full resolution", split, [each[0][1] for each in views])
-    report("alone, with the default options", split, Detector(conf=CONF)(split.paths))
+    report(f"alone, whole at {SIZE} px", split, Detector(size=SIZE, conf=CONF)(split.paths))
     print(f"The mosaic differs from the images alone by {joined - alone:+.2f} AP")
 
 

@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=90)
     args = parser.parse_args()
 
-    detector, totals = Detector(), Counter[str]()
+    detector, totals = Detector(size=640), Counter[str]()
     photos = sorted(args.data.glob("*val/images/*.jpg"))
     for path in photos[:: len(photos) // args.photos][: args.photos]:
         rows = np.loadtxt(path.parents[1] / "annotations" / f"{path.stem}.txt", delimiter=",", usecols=range(5))
