@@ -3,7 +3,7 @@
     python benchmarks/tiling.py --data data/VisDrone [--parts merging mosaic] [--tile 512]
 
 merging: every tile and the whole image are run once, and the same detections go to our merging and to SAHI's.
-mosaic: the images, joined into one, are scanned with the default options at size 640; each box counts for the image that holds
+mosaic: the images, joined into one, are scanned in automatic tiles at size 640; each box counts for the image with
 its centre. The images alone are run at the same two scales, so that only the seams and neighbours differ.
 
 Scores follow the coco protocol: threshold 0.001 and 500 boxes per image.
