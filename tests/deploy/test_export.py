@@ -11,7 +11,7 @@ from sora_det import Detector, UserError
 from sora_det.cli.main import main
 from sora_det.common.resize import fitted_shape, to_canvas
 from sora_det.common.spec import ModelSpec, Preprocessing
-from sora_det.compat.telemetry import import_silently
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy import exporter, graph, operators
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.inference import exported_runtime
@@ -26,7 +26,7 @@ def run_alone(path, images, **settings):
     """As a program without SORA-DET would."""
     if path.suffix == ".onnx":
         return open_session(path.read_bytes(), 1).run(None, {"images": images})
-    return import_silently("openvino").Core().compile_model(path, "CPU", settings)(images).to_tuple()
+    return openvino_core().compile_model(path, "CPU", settings)(images).to_tuple()
 
 
 @pytest.mark.parametrize("to", ["onnx", "openvino"])

@@ -11,7 +11,7 @@ import torch
 from deploy_cases import NARROW_SPEC, lively_network, scene, write_weights
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
-from sora_det.compat.telemetry import import_silently
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy.exporter import Exporter
 from sora_det.inference.openvino_runtime import read_model
 from sora_det.workflows import export as workflow
@@ -42,7 +42,7 @@ def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, t
     export = exporter.in_int8(images, first)
     exporter.check(export)
     if target == "openvino":
-        nodes = read_model(import_silently("openvino").Core(), export).get_ops()
+        nodes = read_model(openvino_core(), export).get_ops()
         kernels = [
             node.input_value(1).get_node().get_type_name() for node in nodes if node.get_type_name() == "Convolution"
         ]

@@ -13,6 +13,7 @@ from mmdeploy.core import FUNCTION_REWRITER
 from mmdeploy.utils import IR
 from torch import Tensor
 
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
 from sora_det.compat.tracing import tracing
 
@@ -57,7 +58,7 @@ class CurrentOpenVINOManager(OpenVINOManager):
 
 class _OpenVINOWrapper(BaseWrapper):
     def __init__(self, file: str, output_names: Sequence[str] | None) -> None:
-        model = import_silently("openvino").Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        model = openvino_core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         super().__init__(output_names or [output.get_any_name() for output in model.outputs])
         self._model = model
 

@@ -19,6 +19,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.nms import nms
 from sora_det.common.resize import Shape, rescale_boxes, resize, to_canvas
 from sora_det.common.spec import ModelSpec
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
 from sora_det.datasets.scenes import draw_scene
 from sora_det.deploy.converting import candidates_for
@@ -178,7 +179,7 @@ def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarra
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
         session = open_session(model.SerializeToString(), usable_cores())
     else:
-        core = import_silently("openvino").Core()
+        core = openvino_core()
         model = read_model(core, export)
         model.add_outputs(inner)
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": usable_cores()}

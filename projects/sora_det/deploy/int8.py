@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sora_det.compat.protobuf_enums import allow_enum_unions
+from sora_det.compat.signal_stack import kept_signal_stack
 from sora_det.compat.telemetry import import_silently
 from sora_det.inference import onnx_runtime, openvino_runtime
 from sora_det.inference.exported import INPUT, LOGITS
@@ -40,7 +41,7 @@ def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray],
     assert len(spared) == len(kernels), "the tracer names each kernel after its module"
     ignored = (_openvino_names if target == "openvino" else _onnx_names)(model, spared)
     # NNCF draws its progress on standard output.
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), kept_signal_stack():
         quantised = nncf.quantize(
             model,
             nncf.Dataset(images, lambda image: {INPUT: image[None]}),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
 from sora_det.inference import onnx_runtime
 from sora_det.inference.exported import CANVAS, Export
@@ -25,7 +26,7 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 class OpenVINORuntime(ExportedRuntime):
     def __init__(self, export: Export, precision: str | None) -> None:
         super().__init__(export)
-        self._core = import_silently("openvino").Core()
+        self._core = openvino_core()
         self._precision = self._choose(precision)
         try:
             if export.tensors is None:
