@@ -21,3 +21,9 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SORA_DET_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def hear_warnings(caplog):
+    """pytest reuses its handler, so one left at ERROR by an earlier test's libraries would hide every warning."""
+    caplog.handler.setLevel(0)
