@@ -17,7 +17,7 @@ from sora_det.datasets.annotations import Split
 from sora_det.datasets.crops import Cropping
 from sora_det.datasets.objects import Objects
 from sora_det.datasets.scale import choose_side, choose_size
-from sora_det.engine.config import plain
+from sora_det.engine.config import dotted, plain
 from sora_det.models.weights import load_weights
 
 SIZE = "model.size"
@@ -37,7 +37,7 @@ def fitted_options(
     """Options for whatever is not `given`. They are stored with the run, so a resume does not choose again."""
     if not len(Objects.of(split).labels):
         return {}  # building the training set refuses such data
-    given = _dotted(given)
+    given = dotted(given)
     chosen: dict[str, Any] = {
         SIZE: cfg.model.size if SIZE in given else choose_size(split, cfg.fit_to_data.object_pixels)
     }
@@ -59,17 +59,13 @@ def fitted_options(
         ", and the narrow network, which learns sooner on a CPU" if narrow else "",
     )
     if narrow:
-        chosen |= {
-            f"model.{part}.{key}": value
-            for part, values in plain(cfg.fit_to_data.cpu_network).items()
-            for key, value in values.items()
-        }
+        chosen |= dotted(plain(cfg.fit_to_data.cpu_network), "model.")
     return {key: value for key, value in chosen.items() if key not in given}
 
 
 def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> None:
     """Train the network that these weights are of, with this recipe's assignment and loss."""
-    given = _dotted(given)
+    given = dotted(given)
     if _shapes_network(given):
         return
     weights = load_weights(path)
@@ -82,14 +78,6 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
     # An option that contradicts the weights is then refused, not dropped.
     own = ("model.bbox_head.", "model.auxiliary")
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
-
-
-def _dotted(options: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """An option's value may be a dict of further options."""
-    flat: dict[str, Any] = {}
-    for key, value in options.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
 
 
 def _shapes_network(given: Mapping[str, Any]) -> bool:
