@@ -30,14 +30,14 @@ from fresh_weights import CONF, make_weights
 
 from predict import FRAME
 from sora_det import Detector
-from sora_det.common.images import read_image
-from sora_det.common.resize import fitted_shape, resize
 from sora_det.compat.telemetry import silence_telemetry
 from sora_det.datasets.dataset import open_dataset
 from sora_det.deploy.exporter import Exporter
 from sora_det.deploy.int8 import Plan
 from sora_det.deploy.saving import save
-from sora_det.models.weights import load_weights
+from sora_det.geometry.resize import fitted_shape, resize
+from sora_det.media.images import read_image
+from sora_det.weights.files import load_weights
 
 Times = dict[str, tuple[float, float, float]]
 THEIR_EXPORTS = {"square": 640, "fitted": (384, 640)}
@@ -97,8 +97,8 @@ def time_ours(folder: Path, name: str, paths: list[str], seconds: float) -> Time
                 detector = Detector(model, device="cpu", conf=CONF, **options)
             else:  # the product always fuses
                 with (
-                    mock.patch("sora_det.inference.torch_runtime.fuse", lambda network, **_: network.eval()),
-                    mock.patch("sora_det.inference.sparse_head.SparseHeadNetwork.fits", return_value=False),
+                    mock.patch("sora_det.inference.runtimes.torch_runtime.fuse", lambda network, **_: network.eval()),
+                    mock.patch("sora_det.inference.runtimes.sparse_head.SparseHeadNetwork.fits", return_value=False),
                 ):
                     detector = Detector(model, device="cpu", conf=CONF, **options)
             times[f"{form}, {label}"] = measure(lambda group, run=detector: list(map(len, run(group))), paths, seconds)

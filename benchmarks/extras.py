@@ -15,10 +15,10 @@ from dataclasses import replace
 import msgspec
 
 from sora_det import Detector
-from sora_det.common.spec import Preprocessing
 from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.protocols import score
-from sora_det.models.weights import Weights, load_weights
+from sora_det.weights.files import Weights, load_weights
+from sora_det.weights.spec import Preprocessing
 
 
 def at_size(size: int) -> Weights:

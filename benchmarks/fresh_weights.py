@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from sora_det.common.images import read_image
-from sora_det.common.resize import Shape, to_canvas
-from sora_det.common.spec import ModelSpec, Preprocessing
+from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.media.images import read_image
 from sora_det.models.build import build_network
-from sora_det.models.weights import save_weights
+from sora_det.weights.files import save_weights
+from sora_det.weights.spec import ModelSpec, Preprocessing
 
 CONF = 0.25
 FAINT_CONF = 0.001

@@ -90,7 +90,7 @@ def twice(code: tuple[str, str], root: Path, files: int) -> list[float]:
 def time_decoding(photos: Path) -> None:
     import cv2
 
-    from sora_det.common.images import read_image, verify_image
+    from sora_det.media.images import read_image, verify_image
 
     paths = [str(path) for path in sorted(photos.glob("*.jpg"))[:100]]
     readers = {"OpenCV": lambda path: cv2.imread(path, cv2.IMREAD_COLOR_RGB), "read": read_image, "check": verify_image}

@@ -26,12 +26,12 @@ from mmengine import DefaultScope, MMLogger
 from mmengine.optim import build_optim_wrapper
 
 from sora_det.cli.options import cfg_options
-from sora_det.engine.average import WeightAverage
 from sora_det.engine.config import load_config
 from sora_det.engine.data import Batch
-from sora_det.models.network import Network, total_loss
+from sora_det.engine.optim.ema import ModelEMA
+from sora_det.models.detectors.network import Network, total_loss
+from sora_det.models.losses.targets import GroundTruth
 from sora_det.models.precision import choose_device
-from sora_det.models.targets import Truth
 
 FAMILIES = [f"{family}_{scale}" for family in ("yolov9", "yolov9_th") for scale in "smce"]
 CONFIGS = [
@@ -54,14 +54,14 @@ def prepare(name: str, size: int, args: argparse.Namespace) -> tuple[Any, Any, B
     images = torch.from_numpy(rng.integers(256, size=(args.batch, size, size, 3), dtype=np.uint8)).permute(0, 3, 1, 2)
     corners = rng.uniform(0, size - 32, (args.batch, BOXES, 2))
     boxes = np.concatenate([corners, corners + rng.uniform(4, 32, corners.shape)], 2, dtype=np.float32)
-    truths = [Truth(each, rng.integers(len(model.spec.classes), size=BOXES), each[:0]) for each in boxes]
-    return model.train(), wrapper, Batch(images, truths)
+    ground_truths = [GroundTruth(each, rng.integers(len(model.spec.classes), size=BOXES), each[:0]) for each in boxes]
+    return model.train(), wrapper, Batch(images, ground_truths)
 
 
 def reads_nothing_back(network: Network, batch: Batch) -> bool:
     """Meta tensors have no values, so a loss and gradient that run on them can be captured in a CUDA graph."""
     network = copy.deepcopy(network).to("meta")
-    targets = [each.to("meta") for each in network.make_targets(batch.truths, batch.images.shape[2:])]
+    targets = [each.to("meta") for each in network.make_targets(batch.ground_truths, batch.images.shape[2:])]
     try:
         with mock.patch("torch.autocast"):  # it does not know this device
             total_loss(network.loss(batch.images.to("meta"), targets)).backward()
@@ -97,7 +97,7 @@ def time_model(name: str, args: argparse.Namespace) -> tuple[float, float, str]:
 def peak_memory(name: str, size: int, args: argparse.Namespace) -> tuple[float, float]:
     """GiB, and the second iteration's seconds."""
     model, wrapper, batch = prepare(name, size, args)
-    model.average = WeightAverage(model.network, 0.9999, 2000)
+    model.average = ModelEMA(model.network, 0.9999, 2000)
     iteration = seconds(lambda: model.train_step(batch, wrapper), 1, 1)
     if wrapper.steps != 2:
         raise SystemExit(f"{name}: the gradient was not finite.")

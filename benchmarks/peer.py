@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from sora_det.common.boxes import to_xywh
 from sora_det.datasets.dataset import open_dataset
+from sora_det.geometry.boxes import to_xywh
 
 
 def offline_yolo(model: str, folder: Path) -> Any:

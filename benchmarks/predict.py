@@ -29,8 +29,8 @@ from fresh_weights import CONF, make_weights
 from PIL import Image
 
 from sora_det import Detector
-from sora_det.common.images import read_image
 from sora_det.datasets.dataset import open_dataset
+from sora_det.media.images import read_image
 
 FRAME = (765, 1360)
 

@@ -24,7 +24,7 @@ import numpy as np
 import rasterio
 from rasterio.windows import Window
 
-from sora_det.common.images import read_image
+from sora_det.media.images import read_image
 
 BLOCK = 512
 
@@ -48,9 +48,9 @@ def save_narrow_network(path: Path, image: Path) -> float:
     import torch
 
     from sora_det import Detector
-    from sora_det.common.spec import ModelSpec
     from sora_det.models.build import build_network
-    from sora_det.models.weights import save_weights
+    from sora_det.weights.files import save_weights
+    from sora_det.weights.spec import ModelSpec
 
     torch.manual_seed(0)
     architecture = {

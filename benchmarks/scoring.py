@@ -25,13 +25,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sora_det.common.boxes import from_xywh, to_xywh
-from sora_det.common.detections import Detections
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.results import read_results, write_results
+from sora_det.geometry.boxes import from_xywh, to_xywh
+from sora_det.geometry.detections import Detections
 from sora_det.visualization.report import write_report
 
 DETECTIONS = 500
@@ -108,12 +108,12 @@ def write_coco(folder: Path, split: Split, predictions: Path) -> None:
     (folder / "truth.json").write_text(json.dumps(coco_truth(split)))
 
 
-def time_peer(name: str, truth: Path, results: Path) -> tuple[float, float, float]:
+def time_peer(name: str, ground_truth: Path, results: Path) -> tuple[float, float, float]:
     """Seconds to score, seconds with reading the files, and AP."""
     reader, evaluator = import_module(PEERS[name][0]).COCO, getattr(import_module(PEERS[name][1]), PEERS[name][2])
     with contextlib.redirect_stdout(io.StringIO()):
         start = time.perf_counter()
-        coco = reader(str(truth))
+        coco = reader(str(ground_truth))
         found = coco.loadRes(str(results))
         loaded = time.perf_counter()
         evaluation = evaluator(coco, found, "bbox")

@@ -20,15 +20,15 @@ from functools import cache
 import numpy as np
 
 from sora_det import Detections, Detector
-from sora_det.common.boxes import clip
-from sora_det.common.images import read_image
-from sora_det.common.resize import PAD_VALUE, fitted_shape
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.protocols import score
-from sora_det.inference.ensemble import best_first
-from sora_det.inference.merging import Merger
-from sora_det.inference.tiling import MAX_REDUCTION, Window, plan_windows
+from sora_det.geometry.boxes import clip
+from sora_det.geometry.detections import best_first
+from sora_det.geometry.resize import PAD_VALUE, fitted_shape
+from sora_det.inference.tiling.grid import MAX_REDUCTION, Window, plan_windows
+from sora_det.inference.tiling.merging import Merger
+from sora_det.media.images import read_image
 
 CONF, CAP, SIZE = 0.001, 500, 640
 

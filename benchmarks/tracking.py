@@ -19,10 +19,10 @@ import cv2
 import numpy as np
 
 from sora_det import Detector
-from sora_det.common.boxes import from_xywh, iou
-from sora_det.common.images import read_image
+from sora_det.geometry.boxes import from_xywh, iou
 from sora_det.inference.video import detect_video
-from sora_det.inference.video_files import VideoWriter
+from sora_det.media.images import read_image
+from sora_det.media.video import VideoWriter
 
 HEIGHT, WIDTH, RATE = 360, 640, 30
 
@@ -54,7 +54,7 @@ def main() -> None:
     photos = sorted(args.data.glob("*val/images/*.jpg"))
     for path in photos[:: len(photos) // args.photos][: args.photos]:
         rows = np.loadtxt(path.parents[1] / "annotations" / f"{path.stem}.txt", delimiter=",", usecols=range(5))
-        truth = from_xywh(rows[rows[:, 4] > 0, :4])
+        ground_truth = from_xywh(rows[rows[:, 4] > 0, :4])
         given: defaultdict[int, Counter[int]] = defaultdict(Counter)
         ids = set()
         with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +65,7 @@ def main() -> None:
                 boxes, view = frame.found.boxes[tracked], views[frame.number]
                 centres = (boxes[:, :2] + boxes[:, 2:]) / 2
                 shift = centres @ view[:, :2].T + view[:, 2] - centres
-                overlaps = iou((boxes + np.tile(shift, 2))[:, None], truth[None])
+                overlaps = iou((boxes + np.tile(shift, 2))[:, None], ground_truth[None])
                 for track, row in zip(frame.track_ids[tracked].tolist(), overlaps, strict=True):
                     ids.add(track)
                     if row.max() >= 0.5:

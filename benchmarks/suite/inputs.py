@@ -15,12 +15,12 @@ import scoring
 import yaml
 
 from sora_det.common.files import write_file
-from sora_det.common.images import read_image, write_jpeg
-from sora_det.common.resize import Shape
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.scenes import draw_scene
 from sora_det.evaluation.results import write_results
-from sora_det.inference.video_files import VideoWriter
+from sora_det.geometry.resize import Shape
+from sora_det.media.images import read_image, write_jpeg
+from sora_det.media.video import VideoWriter
 
 _PICTURES = 8
 _RATE = 25
@@ -75,10 +75,10 @@ def results(data: Path) -> None:
     split, rng = open_dataset(data).split("val"), np.random.default_rng(0)
     found = [scoring.make_detections(split, image, rng) for image in range(len(split))]
     scoring.write_coco(Path(), split, write_results(split, found, ".")[0])
-    truth = json.loads(Path("truth.json").read_bytes())
-    for image, (height, width) in zip(truth["images"], split.shapes.tolist(), strict=True):
+    ground_truth = json.loads(Path("truth.json").read_bytes())
+    for image, (height, width) in zip(ground_truth["images"], split.shapes.tolist(), strict=True):
         image.update(height=height, width=width)
-    write_file("truth.json", json.dumps(truth))
+    write_file("truth.json", json.dumps(ground_truth))
 
 
 def mosaic(photo: Path, shape: Shape) -> None:

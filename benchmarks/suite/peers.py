@@ -13,9 +13,9 @@ import torch
 from fresh_weights import CONF, make_weights
 from peer import offline_yolo
 
-from sora_det.common.resize import fitted_shape
 from sora_det.compat.telemetry import import_silently, silence_telemetry
 from sora_det.datasets.dataset import open_dataset
+from sora_det.geometry.resize import fitted_shape
 from suite.jobs import CORES, Work, boxes, command
 
 _MOST_BOXES = 500

@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sora_det.common.detections import Detections
     from sora_det.common.errors import UserError
+    from sora_det.geometry.detections import Detections
     from sora_det.inference.detector import Detector
 
 __version__ = "0.1.0"
 __all__ = ["Detections", "Detector", "UserError"]
 
-_HOMES = {"Detections": "common.detections", "Detector": "inference.detector", "UserError": "common.errors"}
+_HOMES = {"Detections": "geometry.detections", "Detector": "inference.detector", "UserError": "common.errors"}
 
 
 def __getattr__(name: str) -> Any:

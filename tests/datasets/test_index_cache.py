@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dataset_cases import assert_holds, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
+from helpers.dataset_cases import assert_holds, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
 from sora_det.common.errors import UserError
 from sora_det.datasets import image_checks, index_cache
 from sora_det.datasets.dataset import check_images, open_dataset

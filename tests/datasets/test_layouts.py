@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dataset_cases import CLASSES, assert_holds, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
+from helpers.dataset_cases import (
+    CLASSES,
+    assert_holds,
+    make_scenes,
+    write,
+    write_coco,
+    write_visdrone,
+    write_voc,
+    write_yolo,
+)
 from sora_det.common.errors import UserError
 from sora_det.datasets.dataset import check_images, open_dataset
 

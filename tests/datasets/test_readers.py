@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 
-from dataset_cases import coco_content, make_scenes, write, write_voc
+from helpers.dataset_cases import coco_content, make_scenes, write, write_voc
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Kind
 from sora_det.datasets.dataset import check_images, open_dataset

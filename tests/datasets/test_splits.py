@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dataset_cases import assert_holds, make_scenes, write, write_visdrone, write_yolo
+from helpers.dataset_cases import assert_holds, make_scenes, write, write_visdrone, write_yolo
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS
 from sora_det.datasets.dataset import open_dataset

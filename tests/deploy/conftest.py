@@ -1,6 +1,6 @@
 import pytest
 
-from deploy_cases import write_weights
+from helpers.deploy_cases import write_weights
 from sora_det.compat.telemetry import silence_telemetry
 from sora_det.datasets.scenes import write_scenes
 from sora_det.workflows.export import export

@@ -3,13 +3,13 @@ import shutil
 
 import pytest
 
-from deploy_cases import crowd_weights, scene
-from predict_cases import records, save_photo, save_video
+from helpers.deploy_cases import crowd_weights, scene
+from helpers.predict_cases import records, save_photo, save_video
 from sora_det.deploy import conversions
-from sora_det.inference.exported import Export
 from sora_det.inference.sources import find_sources
-from sora_det.inference.workload import estimate_passes
+from sora_det.weights.exports import Export
 from sora_det.workflows import predict
+from sora_det.workflows.prediction.workload import estimate_passes
 
 pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="chosen on x86 only")
 

@@ -6,18 +6,18 @@ import onnx
 import pytest
 import torch
 
-from deploy_cases import NARROW_SPEC, SIZE, assert_alike, assert_found, crowd_weights, scene, write_weights
+from helpers.deploy_cases import NARROW_SPEC, SIZE, assert_alike, assert_found, crowd_weights, scene, write_weights
+from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
-from sora_det.common.resize import fitted_shape, to_canvas
-from sora_det.common.spec import ModelSpec, Preprocessing
 from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy import exporter, graph, operators
 from sora_det.deploy.tensorrt import check_limits
-from sora_det.inference import exported_runtime
-from sora_det.inference.onnx_runtime import open_session
+from sora_det.geometry.resize import fitted_shape, to_canvas
+from sora_det.inference.runtimes import graph_runtime as exported_runtime
+from sora_det.inference.runtimes.onnx_runtime import open_session
+from sora_det.weights.spec import ModelSpec, Preprocessing
 from sora_det.workflows.export import export
-from zoo_cases import NARROW_BASELINES, spec_of
 
 EXACT = {"precision": "float32", "conf": 0.001}
 

@@ -8,12 +8,12 @@ import onnx
 import pytest
 import torch
 
-from deploy_cases import NARROW_SPEC, lively_network, scene, write_weights
+from helpers.deploy_cases import NARROW_SPEC, lively_network, scene, write_weights
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
 from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy.exporter import Exporter
-from sora_det.inference.openvino_runtime import read_model
+from sora_det.inference.runtimes.openvino_runtime import read_model
 from sora_det.workflows import export as workflow
 
 SPOILT = "backbone.stages.blocks.2.units.0.0"
@@ -76,7 +76,7 @@ def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scene
     monkeypatch.setattr(Exporter, "check", lambda *_: (0, 0))
     points = iter([30, 20, 21, 29.5, 30, 20, 21, 25, 27, 26])
     monkeypatch.setattr(workflow, "_score", lambda *a, **k: replace(score(*a, **k), summary={"AP": next(points)}))
-    monkeypatch.setattr("sora_det.inference.choosing.find_spec", lambda name: name == "onnxruntime")
+    monkeypatch.setattr("sora_det.inference.runtimes.selection.find_spec", lambda name: name == "onnxruntime")
     result = workflow.export(narrow_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
     assert counts[0] == counts[1] < counts[2] == len(result.float_layers)
     assert "AP       30.00   29.50   -0.50" in result.table()

@@ -12,14 +12,14 @@ import torch
 from mmdeploy.apis import inference_model, torch2onnx
 from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
 
-from deploy_cases import NARROW_SPEC, SIZE, assert_found, crowd_weights, scene, write_weights
-from predict_cases import save_photo
+from helpers.deploy_cases import NARROW_SPEC, SIZE, assert_found, crowd_weights, scene, write_weights
+from helpers.predict_cases import save_photo
+from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
-from sora_det.common.spec import ModelSpec, Preprocessing
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
+from sora_det.weights.spec import ModelSpec, Preprocessing
 from sora_det.workflows.mmdeploy import convert, load_deploy_config
-from zoo_cases import NARROW_BASELINES, spec_of
 
 ROOT = Path(__file__).parents[2]
 

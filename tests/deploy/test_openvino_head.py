@@ -2,14 +2,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from deploy_cases import NARROW_SPEC, assert_alike, lively_network, scene
+from helpers.deploy_cases import NARROW_SPEC, assert_alike, lively_network, scene
 from sora_det import Detector
-from sora_det.common.resize import to_canvas
 from sora_det.deploy.exporter import Exporter
 from sora_det.deploy.int8 import Plan
-from sora_det.inference import openvino_head, openvino_runtime
-from sora_det.inference.openvino_runtime import OpenVINORuntime
-from sora_det.inference.runtime import load_model
+from sora_det.geometry.resize import to_canvas
+from sora_det.inference.runtimes import openvino_head, openvino_runtime
+from sora_det.inference.runtimes.loading import load_model
+from sora_det.inference.runtimes.openvino_runtime import OpenVINORuntime
 
 _HEAD = {**NARROW_SPEC.architecture["bbox_head"], "box_width": 32}
 THIN_BOXES = msgspec.structs.replace(NARROW_SPEC, architecture={**NARROW_SPEC.architecture, "bbox_head": _HEAD})

@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 import pytest
 
-from deploy_cases import NARROW_SPEC, assert_alike, scene
-from predict_cases import records, save_photo, save_video
+from helpers.deploy_cases import NARROW_SPEC, assert_alike, scene
+from helpers.predict_cases import records, save_photo, save_video
 from sora_det import Detector, UserError
 from sora_det.compat.telemetry import import_silently
-from sora_det.inference import choosing, onnx_runtime
-from sora_det.inference.runtime import load_model, open_runtimes
+from sora_det.inference.runtimes import onnx_runtime
+from sora_det.inference.runtimes import selection as choosing
+from sora_det.inference.runtimes.loading import load_model, open_runtimes
 from sora_det.workflows.info import describe
 
 EXACT = {"precision": "float32", "conf": 0.001}
@@ -23,7 +24,7 @@ RUNTIMES = [("onnx", "onnxruntime"), ("onnx", "openvino"), ("openvino", None)]
 @pytest.mark.parametrize(("to", "runtime"), RUNTIMES)
 def test_exports_detect_as_their_weights_do(exports, narrow_weights, to, runtime, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    monkeypatch.setattr("sora_det.inference.openvino_runtime.MAX_COMPILED_SHAPES", 1)
+    monkeypatch.setattr("sora_det.inference.runtimes.openvino_runtime.MAX_COMPILED_SHAPES", 1)
     images = [scene(shape, seed) for seed, shape in enumerate([(96, 128), (150, 60), (96, 128), (70, 300)])]
     for options, sources in (({"batch": 2}, images), ({"tile": 128}, images[3:]), ({"tta": True}, images[:1])):
         wanted = Detector(narrow_weights, **EXACT, **options)(sources)

@@ -12,9 +12,9 @@ from unittest import mock
 
 import pytest
 
-from docs_commands import check_install, command_lines, run_line, unknown_options
-from docs_pages import PAGES, ROOT, blocks, spans
-from docs_stand_ins import provide, shrink
+from helpers.docs_commands import check_install, command_lines, run_line, unknown_options
+from helpers.docs_pages import PAGES, ROOT, blocks, spans
+from helpers.docs_stand_ins import provide, shrink
 from sora_det.compat.telemetry import silence_telemetry
 
 silence_telemetry()

@@ -4,7 +4,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from docs_pages import PAGES, ROOT, spans, tokens
+from helpers.docs_pages import PAGES, ROOT, spans, tokens
 
 
 def anchors(page):

@@ -7,20 +7,20 @@ import pytest
 import torch
 from mmdet.registry import MODELS
 
+from helpers.training_cases import ARCHITECTURE, disturb
+from helpers.zoo_cases import loss_of, noise
 from sora_det import UserError
-from sora_det.common.spec import ModelSpec
 from sora_det.models.build import build_network
 from sora_det.models.fusion import fuse
-from sora_det.models.weights import load_weights, save_weights
-from training_cases import ARCHITECTURE, disturb
-from zoo_cases import loss_of, noise
+from sora_det.weights.files import load_weights, save_weights
+from sora_det.weights.spec import ModelSpec
 
 SOURCE = """
 import torch
 from mmdet.registry import MODELS
 from torch import nn
 
-from sora_det.models.loss import TaskAlignedLoss
+from sora_det.models.losses.task_aligned import TaskAlignedLoss
 
 MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 

@@ -1,8 +1,8 @@
 import pytest
 
+from helpers.training_cases import NARROW
 from sora_det.datasets.scenes import write_scenes
 from sora_det.workflows.train import train
-from training_cases import NARROW
 
 
 @pytest.fixture(scope="session")

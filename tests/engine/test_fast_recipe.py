@@ -6,17 +6,17 @@ import shutil
 import pytest
 import torch
 
+from helpers.training_cases import NARROW
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine import budget
 from sora_det.engine.config import load_config
 from sora_det.engine.loops import DetectorValLoop
-from sora_det.engine.step import TrainingStep
-from sora_det.models.weights import load_weights
+from sora_det.engine.optim.step import TrainingStep
+from sora_det.weights.files import load_weights
 from sora_det.workflows import fitting
 from sora_det.workflows.train import train
-from training_cases import NARROW
 
 TINY = {key: value for key, value in NARROW.items() if key.startswith("model.")} | {"train_dataloader.batch_size": 2}
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from sora_det.common.images import write_jpeg
+from helpers.training_cases import narrow_network
 from sora_det.datasets.training import Draw
 from sora_det.engine.data import AerialTrainingSet, collate
-from sora_det.models.head import Predictions
-from sora_det.models.network import head_loss
-from training_cases import narrow_network
+from sora_det.media.images import write_jpeg
+from sora_det.models.detectors.one_stage import head_loss
+from sora_det.models.heads.dfl import Predictions
 
 
 @pytest.mark.parametrize("row", ["200,40,160,200,0,0,0,0", "200,40,160,200,0,11,0,0"], ids=["region", "others"])
@@ -27,7 +27,7 @@ def test_no_anchor_on_ignored_pixels_learns_background(tmp_path, row):
     network = narrow_network(classes=10)
     predictions = Predictions(*(each.detach() for each in network(batch.images)))
     predictions.class_logits.requires_grad_()
-    [targets] = network.make_targets(batch.truths, (128, 128))
+    [targets] = network.make_targets(batch.ground_truths, (128, 128))
     head_loss(predictions, targets, network.assigner, network.criterion)["loss_cls"].backward()
 
     learns = predictions.class_logits.grad.abs().sum(2) > 0

@@ -12,12 +12,12 @@ import pytest
 import torch
 from mmengine.config import Config
 
+from helpers.training_cases import NARROW, as_arguments
 from sora_det import UserError
 from sora_det.compat.launch import read_launcher
 from sora_det.engine.session import processes
 from sora_det.workflows import run_folder
 from sora_det.workflows import test as testing
-from training_cases import NARROW, as_arguments
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
@@ -91,8 +91,8 @@ def test_two_processes_end_with_equal_weights_and_score_each_image_once(scenes, 
 
 
 def test_two_processes_score_as_one_does(tmp_path):
-    from sora_det.common.spec import BUNDLED
     from sora_det.datasets.scenes import write_scenes
+    from sora_det.weights.spec import BUNDLED
 
     data = write_scenes(tmp_path / "data", train=1, val=3, size=256, length=44)
     arguments = ["sora_det_visdrone", BUNDLED, 2, "--data", data, "--size", 256, "--json", "--out", "all.json"]

@@ -8,12 +8,12 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
+from helpers.training_cases import NARROW
 from sora_det import Detector
-from sora_det.common.images import write_jpeg
-from sora_det.common.spec import BUNDLED
 from sora_det.datasets.scenes import draw_scene
 from sora_det.engine.config import load_config, set_data, shipped_configs
-from training_cases import NARROW
+from sora_det.media.images import write_jpeg
+from sora_det.weights.spec import BUNDLED
 
 CONFIG = str(shipped_configs()["sora_det_visdrone"])
 
@@ -111,14 +111,14 @@ def test_mmdetections_batches_give_the_same_loss_as_ours(scenes):
     from mmdet.registry import DATASETS, MODELS
     from mmengine.dataset import pseudo_collate
 
-    from sora_det.common.images import read_image
     from sora_det.datasets.augment import Sample
     from sora_det.engine.data import collate
+    from sora_det.media.images import read_image
 
     model = MODELS.build(load_config(CONFIG, NARROW).model)
     pipeline = [{"type": name} for name in ("LoadImageFromFile", "mmdet.LoadAnnotations", "mmdet.PackDetInputs")]
     dataset = DATASETS.build({"type": "AerialDataset", "data_root": str(scenes), "pipeline": pipeline})
     theirs, split = pseudo_collate([dataset[0], dataset[1]]), dataset.split
     ours = collate([Sample(read_image(split.paths[i]), *split.objects(i), split.ignored(i)) for i in (0, 1)])
-    expected = model.network.loss(ours.images, model.network.make_targets(ours.truths, (96, 96)))
+    expected = model.network.loss(ours.images, model.network.make_targets(ours.ground_truths, (96, 96)))
     torch.testing.assert_close(model(**theirs, mode="loss"), expected)

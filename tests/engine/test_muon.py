@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from sora_det.engine.muon import Muon, inner_kernels, orthogonalise
-from sora_det.engine.optimizer import GroupingConstructor, SummingOptimWrapper
+from sora_det.engine.optim.muon import Muon, inner_kernels, orthogonalise
+from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
 
 
 def model():

@@ -9,16 +9,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from helpers.training_cases import narrow_network
 from sora_det.datasets.scenes import draw_scene
-from sora_det.engine.average import WeightAverage
 from sora_det.engine.data import collate
-from sora_det.engine.optimizer import GroupingConstructor, SummingOptimWrapper
-from sora_det.engine.schedule import ScheduleHook
-from sora_det.engine.step import TrainingStep
-from sora_det.models import network as network_module
-from sora_det.models.network import total_loss
-from sora_det.models.targets import make_targets
-from training_cases import narrow_network
+from sora_det.engine.hooks.schedule import ScheduleHook
+from sora_det.engine.optim.ema import ModelEMA
+from sora_det.engine.optim.step import TrainingStep
+from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
+from sora_det.models.detectors import network as network_module
+from sora_det.models.detectors.network import total_loss
+from sora_det.models.losses.targets import make_targets
 
 SGD = {"type": torch.optim.SGD, "lr": 0.01, "momentum": 0.937, "nesterov": True, "weight_decay": 5e-4}
 
@@ -48,7 +48,7 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
-    monkeypatch.setattr("sora_det.engine.capture.record", Tape)
+    monkeypatch.setattr("sora_det.engine.optim.capture.record", Tape)
 
 
 def wrap(network, **options):
@@ -79,7 +79,7 @@ def test_a_step_sums_clips_and_decays_as_plain_pytorch_does(capture, max_norm):
     for index, each in enumerate([batch(0), batch(2), batch(4, length=5)]):
         wrapper.due = index == 2
         terms = step(each)
-        expected = plain.loss(each.images, plain.make_targets(each.truths, (96, 96)))
+        expected = plain.loss(each.images, plain.make_targets(each.ground_truths, (96, 96)))
         torch.testing.assert_close(terms, expected)
         total_loss(expected).backward()
     assert torch.nn.utils.clip_grad_norm_(plain.parameters(), max_norm) > 10
@@ -98,7 +98,7 @@ def test_a_batch_too_large_to_capture_runs_whole(monkeypatch):
 
 
 def test_the_mean_gradient_of_several_processes_steps_as_their_sum(monkeypatch):
-    monkeypatch.setattr("sora_det.engine.optimizer.get_world_size", lambda: 4)
+    monkeypatch.setattr("sora_det.engine.optim.wrapper.get_world_size", lambda: 4)
     for mean, applied in ((0.5, 2), (5, 10)):  # the second sum, 20, is clipped
         model = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(model.weight)
@@ -158,7 +158,7 @@ def test_the_average_follows_weights_and_statistics():
     network = narrow_network()
     norm = network.neck.nodes.x3.bn
     norm.weight.data.zero_(), norm.running_mean.zero_()
-    average, expected = WeightAverage(network, 0.9, 2), 0
+    average, expected = ModelEMA(network, 0.9, 2), 0
     for step in (1, 2, 3):
         norm.weight.data.fill_(step), norm.running_mean.fill_(step)
         average.update()

@@ -7,17 +7,17 @@ import torch
 from filelock import FileLock
 from mmengine.hooks import Hook
 
+from helpers.training_cases import NARROW, as_arguments
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.loops import DetectorValLoop
-from sora_det.engine.step import TrainingStep
+from sora_det.engine.optim.step import TrainingStep
 from sora_det.evaluation.record import read_record
-from sora_det.models.weights import load_weights
+from sora_det.weights.files import load_weights
 from sora_det.workflows import runner_test
 from sora_det.workflows import test as testing
 from sora_det.workflows.train import train
-from training_cases import NARROW, as_arguments
 
 
 def assert_same_weights(a, b):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from scoring_cases import CLASSES, make_detections, make_split, random_case
+from helpers.scoring_cases import CLASSES, make_detections, make_split, random_case
 from sora_det.datasets.annotations import NO_CLASS, Kind
 from sora_det.evaluation.mistakes import find_mistakes
 from sora_det.evaluation.names import PROTOCOLS
@@ -18,8 +18,8 @@ def confusion_matrix(*arguments):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("seed", range(10))
 def test_every_box_is_counted_once(protocol, seed):
-    truth, found = random_case(seed)
-    split, detections = make_split(truth), make_detections(found)
+    ground_truth, found = random_case(seed)
+    split, detections = make_split(ground_truth), make_detections(found)
     scores = replace(score(split, detections, protocol), confidence=0.3)
     matrix = confusion_matrix(split, detections, scores)
     assert matrix.sum(axis=1)[:3].tolist() == np.bincount(split.labels, minlength=3).tolist()
@@ -29,8 +29,8 @@ def test_every_box_is_counted_once(protocol, seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_diagonal_is_the_recall_of_the_scores(seed):
-    truth, found = random_case(seed, [Kind.DIFFICULT])
-    split, detections = make_split(truth), make_detections(found)
+    ground_truth, found = random_case(seed, [Kind.DIFFICULT])
+    split, detections = make_split(ground_truth), make_detections(found)
     scores = replace(score(split, detections, "coco"), confidence=0)
     matrix = confusion_matrix(split, detections, scores)
     for name, curve in scores.curves.items():

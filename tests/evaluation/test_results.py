@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from scoring_cases import CLASSES, make_detections, make_split, random_case
+from helpers.scoring_cases import CLASSES, make_detections, make_split, random_case
 from sora_det.common.errors import UserError
 from sora_det.datasets.readers.visdrone import CLASSES as VISDRONE
 from sora_det.evaluation.results import coco_records, read_results, visdrone_text, write_results

@@ -15,8 +15,8 @@ def files(tmp_path):
     """Two cars, one of them found."""
     cars = [{"id": n, "image_id": 5, "category_id": 3, "bbox": [20 * n, 0, 10, 10]} for n in (1, 2)]
     images = [{"id": 5, "file_name": "a.jpg", "width": 64, "height": 64}]
-    truth = {"images": images, "categories": [{"id": 3, "name": "car"}], "annotations": cars}
-    (tmp_path / "val.json").write_text(json.dumps(truth))
+    ground_truth = {"images": images, "categories": [{"id": 3, "name": "car"}], "annotations": cars}
+    (tmp_path / "val.json").write_text(json.dumps(ground_truth))
     (tmp_path / "rival.json").write_text(json.dumps([cars[0] | {"score": 0.9}]))
     return tmp_path / "val.json", tmp_path / "rival.json"
 

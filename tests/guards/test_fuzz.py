@@ -9,10 +9,9 @@ import pytest
 import rasterio
 from PIL import ExifTags, Image
 
-from damage import damage_bytes, damage_json, damage_text, fuzz
-from dataset_cases import CLASSES, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
-from sora_det.common.detections import Detections
-from sora_det.common.images import image_shape, read_image, verify_image
+from helpers.damage import damage_bytes, damage_json, damage_text, fuzz
+from helpers.dataset_cases import CLASSES, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
+from helpers.table_cases import write_run
 from sora_det.datasets import index_cache
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_checks import image_faults
@@ -20,13 +19,14 @@ from sora_det.datasets.inspection import repeated_images, size_advice, split_pro
 from sora_det.datasets.objects import Objects
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.results import read_results, write_results
+from sora_det.geometry.detections import Detections
 from sora_det.inference.geo import to_geojson
 from sora_det.inference.gps import gps_position
-from sora_det.inference.journal import Begin, End, Journal, Part
-from sora_det.inference.rasters import Raster
 from sora_det.inference.sources import Source
+from sora_det.media.images import image_shape, read_image, verify_image
+from sora_det.media.rasters import Raster
+from sora_det.outputs.journal import Begin, End, Journal, Part
 from sora_det.workflows.table import make_tables
-from table_cases import write_run
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 FOUND = Detections(np.array([[2.0, 3, 12, 14], [5, 5, 20, 9]]), np.array([0.9, 0.4]), np.array([0, 1]), CLASSES)
@@ -160,10 +160,10 @@ def test_tensor_files(tmp_path, kind):
     import safetensors.torch
     import torch
 
-    from sora_det.common.spec import ModelSpec
-    from sora_det.models.transfer import read_source
-    from sora_det.models.weights import check_fit, load_weights
-    from training_cases import ARCHITECTURE
+    from helpers.training_cases import ARCHITECTURE
+    from sora_det.weights.files import check_fit, load_weights
+    from sora_det.weights.spec import ModelSpec
+    from sora_det.weights.transfer import read_source
 
     state, spec = {"a.weight": torch.ones(2, 3), "a.steps": torch.tensor(4)}, ModelSpec(ARCHITECTURE, CLASSES).to_json()
     path, part = tmp_path / ("a.pth" if kind in ("checkpoint", "pickle") else "a.safetensors"), tmp_path / kind
@@ -197,9 +197,9 @@ def test_tensor_files(tmp_path, kind):
 
 
 def test_architectures(tmp_path):
-    from sora_det.common.spec import ModelSpec
-    from sora_det.models.weights import Weights
-    from training_cases import ARCHITECTURE, narrow_network
+    from helpers.training_cases import ARCHITECTURE, narrow_network
+    from sora_det.weights.files import Weights
+    from sora_det.weights.spec import ModelSpec
 
     path, state = write(tmp_path / "architecture", json.dumps(ARCHITECTURE)), narrow_network().state_dict()
     start = ModelSpec({}, CLASSES).to_json()

@@ -16,14 +16,14 @@ import pytest
 import torch
 from PIL import Image
 
-from dataset_cases import coco_content, make_scenes, write, write_visdrone
+from helpers.dataset_cases import coco_content, make_scenes, write, write_visdrone
+from helpers.training_cases import ARCHITECTURE
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
-from sora_det.common.spec import ModelSpec
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.readers import folders, layout, text
 from sora_det.evaluation.results import read_results
-from training_cases import ARCHITECTURE
+from sora_det.media.images import read_image
+from sora_det.weights.spec import ModelSpec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs rlimits, sparse files and pipes")
 
@@ -226,7 +226,11 @@ def outcomes(tmp_path_factory):
         (path := root / str(number) / file_name).parent.mkdir()
         make(path)
         jobs.append((name, reader, str(path)))
-    command = [sys.executable, Path(__file__).parents[1] / "capped.py", write(root / "jobs", json.dumps(jobs))]
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "helpers" / "capped.py",
+        write(root / "jobs", json.dumps(jobs)),
+    ]
     child = subprocess.run(command, capture_output=True, text=True, timeout=600)
     for _, _, path in jobs:  # they take no room, but would for whatever copies the folder
         os.unlink(path)
@@ -245,15 +249,15 @@ def test_input_past_a_limit_is_refused(outcomes, name):
 
 def test_boxes_are_counted_in_every_format_and_over_a_split(tmp_path, monkeypatch):
     """At their real values, these limits would take JSON files of gigabytes."""
-    truth = write(tmp_path / "truth.json", json.dumps(TRUTH))
+    ground_truth = write(tmp_path / "truth.json", json.dumps(TRUTH))
     results = write(tmp_path / "results.json", json.dumps([DETECTION] * 4))
     for module in (layout, text):
         monkeypatch.setattr(module, "MAX_BOXES_PER_IMAGE", 3)
     with pytest.raises(UserError, match=r"results\.json: has over 3 boxes"):
-        read_results(results, open_dataset(truth).split())
+        read_results(results, open_dataset(ground_truth).split())
     monkeypatch.setattr(layout, "MAX_BOXES_PER_IMAGE", 2)
     with pytest.raises(UserError, match=r"a000\.jpg: has over 2 boxes"):
-        open_dataset(truth).split()
+        open_dataset(ground_truth).split()
 
     monkeypatch.undo()
     scenes = make_scenes(5)
@@ -272,7 +276,7 @@ def test_folders_and_a_rasters_pieces_are_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "MAX_FOLDERS", 2)
     with pytest.raises(UserError, match="over 2 folders"):
         open_dataset(tmp_path)
-    monkeypatch.setattr("sora_det.common.tiff.MAX_BLOCKS", 3)
+    monkeypatch.setattr("sora_det.media.tiff.MAX_BLOCKS", 3)
     tiff(512, 512)(tmp_path / "a.tif")
     with pytest.raises(UserError, match="over 3 pieces"):
         read_image(tmp_path / "a.tif")

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from matplotlib.text import Text
 
-from dataset_cases import coco_content, make_scenes, write
+from helpers.dataset_cases import coco_content, make_scenes, write
+from helpers.table_cases import write_run
 from sora_det.cli.main import main
 from sora_det.datasets.objects import Objects
-from sora_det.inference.summary import Summary
-from sora_det.inference.writers import csv_table
+from sora_det.outputs.summary import Summary
+from sora_det.outputs.writers import csv_table
 from sora_det.visualization import comparison_plots, statistics
 from sora_det.visualization.table_formats import comma_separated
 from sora_det.workflows.table import make_tables
-from table_cases import write_run
 
 FORMULAS = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "\r=1", "a;=1", "a; @b", 'a;"=1"', "a\n=1", "a\t=1"]
 MATH, CLEAR = r"$\nonsense$", "\x1b[2J"

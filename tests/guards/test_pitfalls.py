@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 import torch
 
-from dataset_cases import coco_content, make_scenes, write
-from painted import ShapeFinder, assert_boxes, paint
+from helpers.dataset_cases import coco_content, make_scenes, write
+from helpers.painted import ShapeFinder, assert_boxes, paint
+from helpers.stored_cases import EPOCHS, unpack
 from sora_det import Detector
 from sora_det.cli.main import main
-from sora_det.common.images import read_image, write_jpeg
-from sora_det.common.nms import nms
 from sora_det.datasets.training import TrainingSet
-from sora_det.models.head import BINS, decode_boxes
+from sora_det.geometry.nms import nms
+from sora_det.media.images import read_image, write_jpeg
+from sora_det.models.heads.dfl import BINS, decode_boxes
 from sora_det.workflows import test as testing
 from sora_det.workflows.score import score_results
 from sora_det.workflows.train import train
-from stored_cases import EPOCHS, unpack
 
 TESTS = Path(__file__).parents[1]
 

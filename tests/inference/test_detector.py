@@ -9,14 +9,14 @@ import pytest
 import torch
 from PIL import Image
 
-from painted import ShapeFinder, assert_boxes, assert_same, paint
+from helpers.painted import ShapeFinder, assert_boxes, assert_same, paint
 from sora_det import Detector, UserError
 from sora_det.cli.detector_options import add_detector_options, detector_options
-from sora_det.common.images import read_image
-from sora_det.common.resize import resize
 from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.protocols import score
-from sora_det.models.weights import load_weights
+from sora_det.geometry.resize import resize
+from sora_det.media.images import read_image
+from sora_det.weights.files import load_weights
 
 BOX = [20, 10, 50, 30]
 
@@ -99,8 +99,8 @@ def test_from_network_agrees_and_leaves_the_network_alone(detector):
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
-def test_a_stream_is_lazy_batched_and_in_order_even_from_one_reused_buffer(lanes):
-    drawn, buffer, finder = count(), paint((64, 128), []), ShapeFinder(lanes=lanes)
+def test_a_stream_is_lazy_batched_and_in_order_even_from_one_reused_buffer(streams):
+    drawn, buffer, finder = count(), paint((64, 128), []), ShapeFinder(streams=streams)
 
     def frames():
         for index in drawn:
@@ -120,7 +120,7 @@ def test_a_stream_is_lazy_batched_and_in_order_even_from_one_reused_buffer(lanes
 def test_an_unreadable_file_raises_after_the_results_before_it(tmp_path, good):
     Image.fromarray(paint((64, 128), BOX)).save(tmp_path / "good.png")
     (tmp_path / "bad.png").write_bytes(b"no picture")
-    stream = Detector(ShapeFinder(lanes=2)).stream(
+    stream = Detector(ShapeFinder(streams=2)).stream(
         [tmp_path / name for name in ["good.png"] * good + ["bad.png", "good.png"]]
     )
     for _ in range(good):

@@ -7,14 +7,14 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from painted import ShapeFinder, assert_boxes, paint
+from helpers.painted import ShapeFinder, assert_boxes, paint
 from sora_det import Detections, Detector, UserError
 from sora_det.cli.main import main
-from sora_det.common.spec import BUNDLED
 from sora_det.datasets.dataset import open_dataset
 from sora_det.inference.classifier import Rescorer, rescore
-from sora_det.inference.ensemble import fuse_boxes, joint_classes
-from sora_det.models.classifier import ClassifierSpec, CropClassifier, cut_crops, load_classifier
+from sora_det.inference.fusion import joint_classes, weighted_box_fusion
+from sora_det.weights.classifier import ClassifierSpec, CropClassifier, cut_crops, load_classifier
+from sora_det.weights.spec import BUNDLED
 from sora_det.workflows.train_classifier import gather_crops, train_classifier
 
 
@@ -35,12 +35,12 @@ def test_fusion_worked_by_hand():
     first = detections([[0, 0, 10, 10, 0.9, 0], [50, 50, 60, 60, 0.8, 0], [0, 0, 10, 10, 0.5, 1]], ("car", "van"))
     second = detections([[1, 0, 11, 10, 0.3, 1], [80, 80, 90, 90, 0.7, 0]], ("boat", "Car"))
     classes = joint_classes([first.classes, second.classes])
-    fused = fuse_boxes([first, second], classes)
+    fused = weighted_box_fusion([first, second], classes)
     assert classes == ("car", "van", "boat")
     assert fused.names == ["boat", "car", "van", "car"]
     assert fused.scores == pytest.approx([0.7, (0.9 + 0.3) / 2, 0.5, 0.8 / 2])
     assert fused.boxes[1] == pytest.approx([0.25, 0, 10.25, 10])
-    assert len(fuse_boxes([Detections.empty(classes)] * 2, classes)) == 0
+    assert len(weighted_box_fusion([Detections.empty(classes)] * 2, classes)) == 0
 
 
 def test_members_of_an_ensemble_keep_their_sizes_and_join_classes_by_name():
@@ -59,8 +59,8 @@ def test_members_of_an_ensemble_keep_their_sizes_and_join_classes_by_name():
 
 def test_rescoring_worked_by_hand():
     found = detections([[0, 0, 9, 9, 0.8, 0], [20, 0, 29, 9, 0.6, 1], [40, 0, 49, 9, 0.5, 2]], ("car", "van", "boat"))
-    beliefs = np.array([[0.1, 0.9], [0.2, 0.8], [0.5, 0.5]], np.float32)
-    rescored = rescore(found, beliefs, ("Van", "Car"), 0.5, 0.7)
+    probabilities = np.array([[0.1, 0.9], [0.2, 0.8], [0.5, 0.5]], np.float32)
+    rescored = rescore(found, probabilities, ("Van", "Car"), 0.5, 0.7)
     assert rescored.names == ["car", "boat", "van", "car"]
     assert rescored.scores == pytest.approx([0.8 * 0.95, 0.5, 0.6 * 0.6, 0.6 * 0.5 * 0.8])
     assert rescored.boxes[:, 0].tolist() == [0, 40, 20, 20]

@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 import pytest
 
-from painted import ShapeFinder, assert_boxes, assert_same, colour, paint
+from helpers.painted import ShapeFinder, assert_boxes, assert_same, colour, paint
 from sora_det import Detections, Detector, UserError
-from sora_det.common.spec import Preprocessing
 from sora_det.inference import detector as detector_module
-from sora_det.inference import pixels
-from sora_det.inference.merging import Merger
-from sora_det.inference.tiling import MAX_TILE, loses_small_objects, plan_windows
+from sora_det.inference import inputs as pixels
+from sora_det.inference.tiling.grid import MAX_TILE, loses_small_objects, plan_windows
+from sora_det.inference.tiling.merging import Merger
+from sora_det.weights.spec import Preprocessing
 
 # Tiles of 256 px start at 0 and 192 in this scene, and overlap from 192 to 256.
 SCENE = (448, 448)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from helpers.training_cases import disturb, narrow_network
 from sora_det.models.blocks import PRepConvBlock
 from sora_det.models.fusion import fuse
 from sora_det.models.size import count_parameters
-from training_cases import disturb, narrow_network
 
 
 def test_the_fused_network_computes_the_same_and_fusing_twice_changes_nothing():

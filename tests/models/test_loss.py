@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from dense_loss import dense_loss
-from sora_det.models.assigner import PairListAssigner
-from sora_det.models.head import Predictions
-from sora_det.models.loss import TaskAlignedLoss
-from sora_det.models.network import head_loss, total_loss
-from sora_det.models.targets import Truth, make_targets
+from helpers.dense_loss import dense_loss
+from sora_det.models.detectors.network import total_loss
+from sora_det.models.detectors.one_stage import head_loss
+from sora_det.models.heads.dfl import Predictions
+from sora_det.models.losses.assigner import PairListAssigner
+from sora_det.models.losses.targets import GroundTruth, make_targets
+from sora_det.models.losses.task_aligned import TaskAlignedLoss
 
 STRIDES = (4, 8, 16, 32)
 SHAPE = (64, 96)
@@ -33,9 +34,9 @@ def random_boxes(rng, count, shape=SHAPE, largest=60):
     return np.concatenate([corners, corners + sides], 1, dtype=np.float32)
 
 
-def truth(boxes, ignored=()):
+def ground_truth(boxes, ignored=()):
     boxes, ignored = (np.array(each, np.float32).reshape(-1, 4) for each in (boxes, ignored))
-    return Truth(boxes, np.arange(len(boxes)) % 3, ignored)
+    return GroundTruth(boxes, np.arange(len(boxes)) % 3, ignored)
 
 
 def our_loss(predictions, targets, min_weight=0.01):
@@ -51,11 +52,14 @@ def gradients(terms, predictions):
 def test_loss_and_gradients_equal_the_dense_ones(seed, min_weight):
     rng = np.random.default_rng(seed)
     counts = rng.permutation([0, 3, [8, 90][seed % 2]])
-    truths = [truth(random_boxes(rng, count), random_boxes(rng, rng.integers(3))) for count in counts]
+    ground_truths = [ground_truth(random_boxes(rng, count), random_boxes(rng, rng.integers(3))) for count in counts]
     predictions = random_predictions(seed, 3)
-    expected = dense_loss(predictions, truths, min_weight)
+    expected = dense_loss(predictions, ground_truths, min_weight)
     expected_gradients = gradients(expected, predictions)
-    whole, chunked = make_targets(truths, SHAPE, STRIDES), make_targets(truths, SHAPE, STRIDES, max_pairs=20)
+    whole, chunked = (
+        make_targets(ground_truths, SHAPE, STRIDES),
+        make_targets(ground_truths, SHAPE, STRIDES, max_pairs=20),
+    )
     assert len(whole.chunks) == 1 < len(chunked.chunks)
     for targets in (whole, chunked, whole.padded(256, 8192)):
         terms = our_loss(predictions, targets, min_weight)
@@ -65,7 +69,7 @@ def test_loss_and_gradients_equal_the_dense_ones(seed, min_weight):
 
 def test_a_batch_without_objects_learns_background():
     predictions = random_predictions(0, 2)
-    terms = our_loss(predictions, make_targets([truth([]), truth([])], SHAPE, STRIDES))
+    terms = our_loss(predictions, make_targets([ground_truth([]), ground_truth([])], SHAPE, STRIDES))
     box_gradient, class_gradient = gradients(terms, predictions)
     assert terms["loss_box"] == terms["loss_dfl"] == terms["unassigned"] == 0
     assert (box_gradient == 0).all() and (class_gradient > 0).all()
@@ -74,13 +78,13 @@ def test_a_batch_without_objects_learns_background():
 def test_a_two_pixel_box_is_learned_at_every_offset_by_an_untrained_head():
     places = [*product([0, 0.5, 1, 2, 3, 30, 31, 32.25, 33, 94], [0, 1, 2, 3, 32.5, 62])]
     predictions = random_predictions(0, len(places), slope=0)
-    targets = make_targets([truth([x, y, x + 2, y + 2]) for x, y in places], SHAPE, STRIDES)
+    targets = make_targets([ground_truth([x, y, x + 2, y + 2]) for x, y in places], SHAPE, STRIDES)
     assert PairListAssigner()(predictions, targets).weights[:-1].sum(1).min() >= 0.01
     assert gradients(our_loss(predictions, targets), predictions)[0].abs().sum((1, 2)).min() > 1e-3
 
 
 def test_a_tiny_box_inside_a_neighbour_keeps_an_anchor():
-    targets = make_targets([truth([[18, 18, 26, 26], [21, 21, 23, 23]])] * 8, SHAPE, STRIDES)
+    targets = make_targets([ground_truth([[18, 18, 26, 26], [21, 21, 23, 23]])] * 8, SHAPE, STRIDES)
     predictions = random_predictions(1, 8)
     assert our_loss(predictions, targets, min_weight=0)["unassigned"] > 0.2
     assert our_loss(predictions, targets)["unassigned"] == 0
@@ -88,7 +92,7 @@ def test_a_tiny_box_inside_a_neighbour_keeps_an_anchor():
 
 def test_ignored_regions_give_no_background_gradient_but_their_objects_train():
     predictions = random_predictions(0, 1)
-    targets = make_targets([truth([[20, 20, 34, 32]], ignored=[[0, 0, 48, 64]])], SHAPE, STRIDES)
+    targets = make_targets([ground_truth([[20, 20, 34, 32]], ignored=[[0, 0, 48, 64]])], SHAPE, STRIDES)
     moved = gradients(our_loss(predictions, targets), predictions)[1][0].abs().sum(1) > 0
     x, y, _ = predictions.anchors.T
     on_object = (x > 20) & (x < 34) & (y > 20) & (y < 32)
@@ -99,7 +103,7 @@ def test_ignored_regions_give_no_background_gradient_but_their_objects_train():
 def test_the_loss_reads_nothing_back_from_the_device():
     """A meta tensor has no values, so anything that a CUDA graph cannot hold raises."""
     predictions = Predictions(*(each.to("meta") for each in random_predictions(0, 1)))
-    targets = make_targets([truth([[5, 5, 30, 30]])], SHAPE, STRIDES).to(torch.device("meta"))
+    targets = make_targets([ground_truth([[5, 5, 30, 30]])], SHAPE, STRIDES).to(torch.device("meta"))
     terms = TaskAlignedLoss()(predictions, targets, PairListAssigner()(predictions, targets))
     assert [g.shape for g in gradients(terms, predictions)] == [each.shape for each in predictions[:2]]
 

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det.models.build import build_network
 from sora_det.models.fusion import fuse
 from sora_det.models.size import _Counter, measure
-from zoo_cases import NARROW_BASELINES, spec_of
 
 
 def pytorchs_count(work):

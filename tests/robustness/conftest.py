@@ -4,7 +4,7 @@ from multiprocessing import forkserver
 
 import pytest
 
-from breaking import PRELOADED, Command, server, training
+from helpers.breaking import PRELOADED, Command, server, training
 from sora_det.datasets.scenes import write_scenes
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]

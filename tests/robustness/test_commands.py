@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from breaking import Command, before, kill, limit_files
-from sora_det.inference.torch_runtime import TorchRuntime
+from helpers.breaking import Command, before, kill, limit_files
+from sora_det.inference.runtimes.torch_runtime import TorchRuntime
 
 
 @pytest.fixture(params=["predict", "test", "export"])

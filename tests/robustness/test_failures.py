@@ -11,7 +11,7 @@ import pytest
 import torch
 from mmengine.visualization import LocalVisBackend
 
-from breaking import (
+from helpers.breaking import (
     Command,
     before,
     half_way_through,
@@ -30,8 +30,8 @@ from breaking import (
 from sora_det.cli.main import main
 from sora_det.engine.failures import out_of_memory
 from sora_det.engine.loops import TrainLoop
-from sora_det.inference.torch_runtime import TorchRuntime
-from sora_det.models.weights import load_weights
+from sora_det.inference.runtimes.torch_runtime import TorchRuntime
+from sora_det.weights.files import load_weights
 
 WORKERS = ("--cfg-options", "train_dataloader.num_workers=2")
 

@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import torch
 
-from breaking import (
+from helpers.breaking import (
     HANG_SECONDS,
     THOROUGH,
     Command,
@@ -24,7 +24,7 @@ from breaking import (
     resuming,
     training,
 )
-from sora_det.models.weights import load_weights
+from sora_det.weights.files import load_weights
 
 SEED = int(os.environ.get("SORA_DET_KILL_SEED", 0))
 

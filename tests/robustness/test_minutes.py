@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from breaking import Command, clock, in_epoch, kill, results, resuming, training, two_ranks
+from helpers.breaking import Command, clock, in_epoch, kill, results, resuming, training, two_ranks
 
 SELDOM = {"train_cfg.val_interval": 100, "default_hooks.checkpoint.interval": 2}
 

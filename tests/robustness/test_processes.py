@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from breaking import (
+from helpers.breaking import (
     HANG_SECONDS,
     THOROUGH,
     Command,

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from helpers.stored_cases import EPOCHS, V1, unpack
 from sora_det import Detector
 from sora_det.evaluation.runs import read_runs
-from sora_det.models.weights import load_checkpoint, load_weights
+from sora_det.weights.files import load_checkpoint, load_weights
 from sora_det.workflows.info import describe
 from sora_det.workflows.score import score_results
 from sora_det.workflows.table import make_tables
 from sora_det.workflows.train import train
-from stored_cases import EPOCHS, V1, unpack
 
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from scoring_cases import make_detections, make_split
+from helpers.scoring_cases import make_detections, make_split
 from sora_det.evaluation.protocols import score
 from sora_det.visualization.charts import HEIGHT, WIDTH, ticks, training_charts
 from sora_det.visualization.report import write_report
@@ -127,9 +127,9 @@ def test_names_stay_text(report):
 @pytest.mark.parametrize(("classes", "shown"), [(1, 1), (200, 20)])
 def test_any_number_of_classes(report, classes, shown):
     names = [f"class {n}" for n in range(classes)]
-    truth = [[(20 * n, 0, 10, 10, n) for n in range(classes)]]
-    found = [[(*row[:4], 0 if row[4] == 150 else row[4], 0.9) for row in truth[0]]]
-    page = report(make_split(truth, names), make_detections(found, names))
+    ground_truth = [[(20 * n, 0, 10, 10, n) for n in range(classes)]]
+    found = [[(*row[:4], 0 if row[4] == 150 else row[4], 0.9) for row in ground_truth[0]]]
+    page = report(make_split(ground_truth, names), make_detections(found, names))
     matrix = page.all(class_="matrix")[0].rows()
     assert len(page.all(id="classes")[0].rows()) == classes + 1 and len(matrix) == shown + 2
     assert ("class 150" in matrix[0]) == (classes == 200)

@@ -8,7 +8,7 @@ from torch import nn
 
 from sora_det import Detector
 from sora_det.cli.main import main
-from sora_det.common.detections import Detections
+from sora_det.geometry.detections import Detections
 from sora_det.visualization.feature_maps import activations, heat_map
 from sora_det.visualization.panels import Panel, sheet, wrapped
 from sora_det.workflows.compare import _relabel

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 from sora_det.cli.main import COMMANDS, main
-from sora_det.common.images import write_jpeg
 from sora_det.datasets.scenes import draw_scene
+from sora_det.media.images import write_jpeg
 
 
 def test_the_demo_detects_fine_tunes_scores_and_says_where(tmp_path, capsys):

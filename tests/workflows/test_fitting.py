@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from deploy_cases import write_weights
+from helpers.deploy_cases import write_weights
+from helpers.training_cases import ARCHITECTURE
 from sora_det import Detector, UserError
-from sora_det.common.spec import ModelSpec
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.config import load_config
-from sora_det.models.weights import load_weights
+from sora_det.weights.files import load_weights
+from sora_det.weights.spec import ModelSpec
 from sora_det.workflows import fitting
 from sora_det.workflows.train import train
-from training_cases import ARCHITECTURE
 
 
 @pytest.fixture

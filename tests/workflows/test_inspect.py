@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dataset_cases import coco_content, make_scenes, write, write_visdrone, write_voc
+from helpers.dataset_cases import coco_content, make_scenes, write, write_visdrone, write_voc
 from sora_det.cli.main import main
-from sora_det.common.detections import Detections
-from sora_det.common.images import read_image
 from sora_det.datasets.inspection import size_advice
 from sora_det.datasets.objects import Objects
+from sora_det.geometry.detections import Detections
+from sora_det.media.images import read_image
 from sora_det.visualization.statistics import draw_sheet
 from sora_det.workflows.inspect import inspect_dataset
 

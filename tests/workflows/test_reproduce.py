@@ -10,14 +10,14 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from dataset_cases import make_scenes, write_visdrone
+from helpers.dataset_cases import make_scenes, write_visdrone
+from helpers.table_cases import write_run
 from sora_det.common.errors import UserError
 from sora_det.datasets.dataset import open_dataset
 from sora_det.engine.config import shipped_configs
 from sora_det.evaluation.papers import PaperRow, paper_table, paper_tables
 from sora_det.workflows.experiment import Experiment
 from sora_det.workflows.reproduce import reproduce
-from table_cases import write_run
 
 NARROW = {
     "model.backbone.widths": (8, 8, 8, 8, 8),

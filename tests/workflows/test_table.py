@@ -13,6 +13,7 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
+from helpers.table_cases import write_run
 from sora_det.cli.main import main
 from sora_det.common.errors import UserError
 from sora_det.evaluation.papers import paper_tables
@@ -20,7 +21,6 @@ from sora_det.evaluation.runs import read_runs
 from sora_det.visualization.comparison_plots import encode, plot_curves, plot_latency, plot_parameters
 from sora_det.visualization.table_formats import comma_separated, latex, markdown
 from sora_det.workflows.table import make_tables
-from table_cases import write_run
 
 WHOLE_TEST_DEV = {"split": "test-dev", "images": 1610}
 ODD_NAMES = ["=1+1", "a|b", "<b>x</b>", "*x* _y_ `z`", "[a](b)", r"\input{x} 5% $a^b$ #1 & ~", "two\nlines", "车 é ß"]

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from sora_det.cli.options import add_device, positive
-from sora_det.inference.runtime_names import RUNTIMES
+from sora_det.inference.runtimes.table import RUNTIMES
 
 _NAMES = ("size", "tile", "tta", "classifier", "device", "precision", "batch")
 

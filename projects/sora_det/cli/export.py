@@ -6,7 +6,7 @@ import argparse
 import json
 
 from sora_det.cli.options import add_json, positive
-from sora_det.inference.runtime_names import TARGETS
+from sora_det.inference.runtimes.table import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

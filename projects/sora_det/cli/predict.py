@@ -7,7 +7,7 @@ import sys
 
 from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
 from sora_det.cli.options import add_json, positive
-from sora_det.inference.formats import FORMATS
+from sora_det.outputs.formats import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

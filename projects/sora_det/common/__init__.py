@@ -1,1 +1,1 @@
-"""Boxes, images, files and errors: what every other part builds on. Nothing here imports torch."""
+"""Errors, files, limits, caches and progress. Nothing here imports torch."""

@@ -15,6 +15,8 @@ MAX_BANDS = 4096
 MAX_BLOCKS = 1 << 25
 MAX_BLOCK_BYTES = 4 << 30
 """Of one tile or strip of a TIFF, decoded."""
+MAX_SIZE = 8192
+"""Of the long side of a network's input."""
 MAX_FRAME_PIXELS = 8192 * 8192
 
 MAX_TEXT_BYTES = 64 << 20

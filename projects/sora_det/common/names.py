@@ -40,3 +40,8 @@ def aligned(rows: Sequence[Sequence[str]], gap: int) -> list[str]:
         (name + " " * (first - _width(name)) + "".join(map(str.rjust, cells, (gap + n for n in others)))).rstrip()
         for name, *cells in rows
     ]
+
+
+def normalise_name(name: str) -> str:
+    """The form in which names are compared: without letter case, and however accents and spaces are encoded."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFKC", name).casefold()

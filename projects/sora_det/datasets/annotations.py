@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import os
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
-from sora_det.common.boxes import area, clip, expand_ranges
 from sora_det.common.errors import UserError
+from sora_det.common.names import normalise_name
+from sora_det.geometry.boxes import area, clip, expand_ranges
 
 NO_CLASS = -1
 
 
-def fold(name: str) -> str:
-    """The form in which names are compared: without letter case, and however accents and spaces are encoded."""
-    return name.lower() if name.isascii() else unicodedata.normalize("NFKC", name).casefold()
-
-
 def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
     """int64: where each name stands in `classes`, as spelt or else in any letter case; or `NO_CLASS`."""
-    places = {fold(name): place for place, name in enumerate(classes)} | {name: i for i, name in enumerate(classes)}
-    return np.array([places.get(name, places.get(fold(name), NO_CLASS)) for name in names], np.int64)
+    places = {normalise_name(name): place for place, name in enumerate(classes)} | {
+        name: i for i, name in enumerate(classes)
+    }
+    return np.array([places.get(name, places.get(normalise_name(name), NO_CLASS)) for name in names], np.int64)
 
 
 class Kind(IntEnum):
@@ -132,12 +129,12 @@ class Split:
         names = tuple(names)
         if names == self.classes:
             return self
-        places = {fold(name): place for place, name in enumerate(names)}
-        ids = dict(zip(map(fold, self.classes), self.category_ids, strict=True))
+        places = {normalise_name(name): place for place, name in enumerate(names)}
+        ids = dict(zip(map(normalise_name, self.classes), self.category_ids, strict=True))
         if len(places) < len(names):
             raise UserError(f"The classes {', '.join(names)} hold one name twice. List each class once.")
-        unknown = [name for name in names if fold(name) not in ids]
-        missing = [name for name in self.classes if fold(name) not in places]
+        unknown = [name for name in names if normalise_name(name) not in ids]
+        missing = [name for name in self.classes if normalise_name(name) not in places]
         if missing or (unknown and not allow_extra):
             raise UserError(
                 f"The classes asked for differ from those of the data's {self.name} split. "
@@ -145,8 +142,10 @@ class Split:
                 f"In the data, but missing from the list: {', '.join(missing) or 'none'}. "
                 "Correct the names, or use weights trained on these classes."
             )
-        ids.update({fold(name): free for free, name in enumerate(unknown, max(self.category_ids, default=0) + 1)})
-        lookup = np.array([*(places[fold(name)] for name in self.classes), NO_CLASS], np.int64)
+        ids.update(
+            {normalise_name(name): free for free, name in enumerate(unknown, max(self.category_ids, default=0) + 1)}
+        )
+        lookup = np.array([*(places[normalise_name(name)] for name in self.classes), NO_CLASS], np.int64)
         return replace(
             self, classes=names, category_ids=tuple(map(ids.__getitem__, places)), labels=lookup[self.labels]
         )

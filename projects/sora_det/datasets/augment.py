@@ -13,9 +13,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from sora_det.common.boxes import area
-from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE
-from sora_det.common.spec import MAX_SIZE
+from sora_det.common.limits import MAX_SIZE
+from sora_det.geometry.boxes import area
+from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE
 
 MIN_SIDE = 2.0
 MIN_VISIBLE = 0.1

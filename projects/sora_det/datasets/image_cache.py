@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
 from sora_det.common.memory import available_memory
-from sora_det.common.resize import fitted_shape, resize
 from sora_det.datasets.annotations import Split
+from sora_det.geometry.resize import fitted_shape, resize
+from sora_det.media.images import read_image
 
 MEMORY_SHARE = 0.5
 """Of the memory that is free when training starts. The rest is for the network and the loaders."""

@@ -10,10 +10,10 @@ from itertools import chain
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import image_shape, verify_image
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.index_cache import cached_per_file
+from sora_det.media.images import image_shape, verify_image
 
 _MAX_LISTED = 10
 

@@ -11,12 +11,12 @@ from itertools import combinations
 
 import numpy as np
 
-from sora_det.common.boxes import area
 from sora_det.common.errors import UserError
-from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import measure_files
 from sora_det.datasets.objects import Objects
+from sora_det.geometry.boxes import area
+from sora_det.geometry.resize import PAD_MULTIPLE
 
 LEAST_SIDE = 4
 """Pixels at the network's input: the stride of its finest level. A narrower box falls between its anchors."""

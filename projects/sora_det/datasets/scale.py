@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.objects import Objects
+from sora_det.geometry.resize import PAD_MULTIPLE
 
 LEAST_SIZE = 384
 """Images are not shrunk below this, however large their objects."""

@@ -7,10 +7,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from sora_det.common.boxes import intersection, to_xywh
 from sora_det.common.files import write_file
-from sora_det.common.images import write_jpeg
 from sora_det.datasets.augment import Sample
+from sora_det.geometry.boxes import intersection, to_xywh
+from sora_det.media.images import write_jpeg
 
 CLASSES = ("car", "boat", "tent")
 

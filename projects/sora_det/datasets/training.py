@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sora_det.common.resize import rescale_boxes
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Augmentation, Sample, compose, jitter_colours, mix
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.geometry.resize import rescale_boxes
 
 __all__ = ["Augmentation", "Draw", "Sample", "TrainingSet", "load_sample"]
 

@@ -13,23 +13,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sora_det.common.boxes import area
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.nms import nms
-from sora_det.common.resize import Shape, rescale_boxes, resize, to_canvas
-from sora_det.common.spec import ModelSpec
 from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
 from sora_det.datasets.scenes import draw_scene
 from sora_det.deploy.converting import candidates_for
 from sora_det.deploy.graph import NMS_FLOOR, fitted
-from sora_det.inference.choosing import open_export
-from sora_det.inference.exported import CANDIDATES, CANVAS, INPUT, OUTPUTS, Export
-from sora_det.inference.exported_runtime import from_logits, from_rows, usable_cores
-from sora_det.inference.onnx_runtime import open_session
-from sora_det.inference.openvino_runtime import read_model
-from sora_det.models.network import Network
+from sora_det.geometry.boxes import area
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.nms import nms
+from sora_det.geometry.resize import Shape, rescale_boxes, resize, to_canvas
+from sora_det.inference.runtimes.graph_runtime import from_logits, from_rows, usable_cores
+from sora_det.inference.runtimes.onnx_runtime import open_session
+from sora_det.inference.runtimes.openvino_runtime import read_model
+from sora_det.inference.runtimes.selection import open_export
+from sora_det.models.detectors.network import Network
+from sora_det.weights.exports import CANDIDATES, CANVAS, INPUT, OUTPUTS, Export
+from sora_det.weights.spec import ModelSpec
 
 MAX_PIXELS = 0.5
 MAX_SCORE = 0.001
@@ -68,14 +68,14 @@ def check(export: Export, original: Network) -> Difference:
     return largest
 
 
-def compare(expected: Detections, found: Detections, limit: int, stray_share: float = 0) -> Difference:
+def compare(expected: Detections, detections: Detections, limit: int, stray_share: float = 0) -> Difference:
     """How far each list's best boxes are from their nearest of the same class in the other.
 
     Where a list was cut at `limit`, boxes that tie with its last may be missing from it.
     """
     # The best scores are compared even if every box ties with the last.
-    gaps = [np.array([[0, abs(expected.scores.max(initial=0) - found.scores.max(initial=0))]])]
-    for one, other in ((expected, found), (found, expected)):
+    gaps = [np.array([[0, abs(expected.scores.max(initial=0) - detections.scores.max(initial=0))]])]
+    for one, other in ((expected, detections), (detections, expected)):
         floor = _NO_SCORE + (other.scores.min() * 1.001 if len(other) >= limit else 0)
         one = one[~(one.scores <= floor)][:_COMPARED]
         other = other[~(other.scores < one.scores.min(initial=1) / 2)]  # only to save time
@@ -118,15 +118,15 @@ def _candidates(original: Network, spec: ModelSpec, canvas: torch.Tensor, limit:
 
 
 def _finish(
-    found: Detections, spec: ModelSpec, iou: float | None, limit: int, seen: Shape, whole: Shape
+    detections: Detections, spec: ModelSpec, iou: float | None, limit: int, seen: Shape, whole: Shape
 ) -> tuple[Detections, int]:
     """The results of these `limit` candidates, and the length that such a list has when it was cut."""
     if iou is not None:
-        found, limit = found[found.scores > np.float32(NMS_FLOOR)], spec.max_detections
-        found = found[nms(found.boxes, found.labels, iou, limit)]
-    boxes = rescale_boxes(found.boxes, seen, whole)
+        detections, limit = detections[detections.scores > np.float32(NMS_FLOOR)], spec.max_detections
+        detections = detections[nms(detections.boxes, detections.labels, iou, limit)]
+    boxes = rescale_boxes(detections.boxes, seen, whole)
     inside = area(boxes) > 0
-    return replace(found, boxes=boxes)[inside], max(limit - int((~inside).sum()), 1)
+    return replace(detections, boxes=boxes)[inside], max(limit - int((~inside).sum()), 1)
 
 
 def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Difference]]:
@@ -139,29 +139,31 @@ def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Di
         if canvas.shape != expected.shape or np.abs(canvas.astype(np.int16) - expected).max() > 1:
             raise UserError(f"{export.path}: was not written, because it resizes images wrongly. Try another --to.")
         for image in range(min(len(images), 2)):
-            found = from_rows([tensors[name][image] for name in CANDIDATES], spec.classes)
+            detections = from_rows([tensors[name][image] for name in CANDIDATES], spec.classes)
             if details.int8:
                 box_logits, class_logits, anchors = (tensors[name] for name in details.inner)
                 decoded = from_logits(box_logits[image], class_logits[image], anchors, 0, limit, spec.classes)
-                yield "decoded boxes", compare(decoded, found, limit)
+                yield "decoded boxes", compare(decoded, detections, limit)
             else:
                 wanted = _candidates(original, spec, torch.from_numpy(canvas[image, None]).permute(0, 3, 1, 2), limit)
-                yield "candidates", compare(wanted, found, limit, strays)
+                yield "candidates", compare(wanted, detections, limit, strays)
                 # The runtime cuts its part out of the graph once, whatever the shape, but compiles it for each.
                 if turn == image == 0:
                     runtime = open_export(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
                     [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
                     yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
             results = from_rows([tensors[name][image] for name in OUTPUTS], spec.classes)
-            yield "final boxes", _compare_results(export, found, results, shape, images.shape[1:3])
+            yield "final boxes", _compare_results(export, detections, results, shape, images.shape[1:3])
 
 
-def _compare_results(export: Export, found: Detections, results: Detections, seen: Shape, whole: Shape) -> Difference:
+def _compare_results(
+    export: Export, detections: Detections, results: Detections, seen: Shape, whole: Shape
+) -> Difference:
     """An overlap on the very threshold may round either way."""
     spec, differences = export.spec, []
     for iou in (spec.nms_iou, spec.nms_iou - 1e-5, spec.nms_iou + 1e-5):
         wanted, limit = _finish(
-            found, spec, iou if export.details.nms else None, export.details.candidates, seen, whole
+            detections, spec, iou if export.details.nms else None, export.details.candidates, seen, whole
         )
         differences.append(compare(wanted, results, limit))
         if differences[-1].is_small:

@@ -18,11 +18,11 @@ from sora_det.common.cache import cache_folder
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_WEIGHTS_BYTES
 from sora_det.common.reading import read_file
-from sora_det.common.spec import weights_path
 from sora_det.deploy.saving import save
-from sora_det.inference.choosing import installed_version
-from sora_det.inference.exported import Export, export_file, load_export
-from sora_det.inference.runtime import load_model
+from sora_det.inference.runtimes.loading import load_model
+from sora_det.inference.runtimes.selection import installed_version
+from sora_det.weights.exports import Export, export_file, load_export
+from sora_det.weights.spec import weights_path
 
 logger = logging.getLogger("sora_det")
 
@@ -68,7 +68,9 @@ def _place(path: Path, target: str) -> Path:
     """Named after all that the result depends on: the weights' bytes, our code and the converters' versions."""
     key = hashlib.sha256(repr((target, __version__, *map(installed_version, ("openvino", "torch")))).encode())
     package = Path(__file__).parents[1]
-    code = (file for part in ("common", "models", "deploy") for file in sorted((package / part).glob("*.py")))
+    code = (
+        file for part in ("geometry", "models", "weights", "deploy") for file in sorted((package / part).rglob("*.py"))
+    )
     for file in (path, *code):
         key.update(hashlib.sha256(read_file(file, MAX_WEIGHTS_BYTES)).digest())
     return cache_folder() / "conversions" / key.hexdigest()[:32] / f"model.{'xml' if target == 'openvino' else 'onnx'}"

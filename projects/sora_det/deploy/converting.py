@@ -15,16 +15,16 @@ import torch
 
 from sora_det import __version__
 from sora_det.common.errors import UserError
-from sora_det.common.resize import fitted_shape
-from sora_det.common.spec import ModelSpec
 from sora_det.compat.telemetry import import_silently
 from sora_det.compat.tracing import tracing
 from sora_det.deploy.graph import Detect, WholeGraph
 from sora_det.deploy.tensorrt import MAX_TOP_K
-from sora_det.inference.exported import CANDIDATES, CANVAS, INPUT, LOGITS, OUTPUTS, Details, Export, to_metadata
-from sora_det.inference.openvino_runtime import from_onnx
-from sora_det.inference.views import candidate_limit
-from sora_det.models.network import Network
+from sora_det.geometry.resize import fitted_shape
+from sora_det.inference.runtimes.openvino_runtime import from_onnx
+from sora_det.inference.tta import candidate_limit
+from sora_det.models.detectors.network import Network
+from sora_det.weights.exports import CANDIDATES, CANVAS, INPUT, LOGITS, OUTPUTS, Details, Export, to_metadata
+from sora_det.weights.spec import ModelSpec
 
 OPSET = 17
 

@@ -11,19 +11,20 @@ import msgspec
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.resize import Shape, to_canvas
-from sora_det.common.spec import ModelSpec
 from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, seal, trace
 from sora_det.deploy.int8 import Plan, quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
-from sora_det.inference.exported import Details, Export
-from sora_det.inference.onnx_runtime import read_model
+from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.inference.runtimes.onnx_runtime import read_model
+from sora_det.models.detectors.network import Network
+from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.fusion import fuse
-from sora_det.models.network import Network, OneStageNetwork
 from sora_det.models.size import measure
+from sora_det.weights.exports import Details, Export
+from sora_det.weights.spec import ModelSpec
 
 _PROBES = 4
 _FLOAT_SHARES = (0, 0.1, 0.25, 0.5)

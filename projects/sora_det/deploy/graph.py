@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE
-from sora_det.common.spec import ModelSpec
 from sora_det.deploy.operators import suppress, take
-from sora_det.models.decode import Candidates, top_candidates
-from sora_det.models.head import Predictions
-from sora_det.models.network import Network, OneStageNetwork
+from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE
+from sora_det.models.detectors.network import Network
+from sora_det.models.detectors.one_stage import OneStageNetwork
+from sora_det.models.heads.decode import Candidates, top_candidates
+from sora_det.models.heads.dfl import Predictions
+from sora_det.weights.spec import ModelSpec
 
 NMS_FLOOR = 0.001
 """The graph's NMS keeps only scores above this."""
@@ -40,14 +41,14 @@ class Detect(nn.Module):
         spec, raw = self.spec, ()
         if isinstance(self.network, OneStageNetwork):
             raw = self.network(canvas)
-            found = top_candidates(self._with_spare_anchors(Predictions(*raw)), self.candidates)
+            detections = top_candidates(self._with_spare_anchors(Predictions(*raw)), self.candidates)
         else:
             from sora_det.deploy.two_stage import two_stage_candidates
 
-            found = two_stage_candidates(self.network, canvas, self.candidates)
+            detections = two_stage_candidates(self.network, canvas, self.candidates)
         if not self.nms:
-            return found, found, raw
-        return suppress(found, len(spec.classes), spec.nms_iou, NMS_FLOOR, spec.max_detections), found, raw
+            return detections, detections, raw
+        return suppress(detections, len(spec.classes), spec.nms_iou, NMS_FLOOR, spec.max_detections), detections, raw
 
     def _with_spare_anchors(self, raw: Predictions) -> Predictions:
         """TopK needs a constant K, and a small image may have fewer pairs than that."""
@@ -79,15 +80,15 @@ class WholeGraph(nn.Module):
             pixels = pixels.round()
         spare = _divide(after + PAD_MULTIPLE - 1, PAD_MULTIPLE) * PAD_MULTIPLE - after
         canvas = F.pad(pixels, (0, 0, 0, spare[1], 0, spare[0]), value=PAD_VALUE)  # type: ignore[arg-type]
-        (boxes, scores, labels), found, raw = self.detect(canvas.permute(0, 3, 1, 2))
+        (boxes, scores, labels), detections, raw = self.detect(canvas.permute(0, 3, 1, 2))
         whole, seen = (take(sides, torch.tensor([1, 0, 1, 0]), 0).float() for sides in (before, after))
         boxes = (boxes * (whole / seen)).clamp(min=0).minimum(whole)
         has_area = (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
-        return boxes, scores * has_area.float(), labels.int(), canvas, *found, *raw
+        return boxes, scores * has_area.float(), labels.int(), canvas, *detections, *raw
 
 
 def fitted(sides: Tensor, size: int) -> Tensor:
-    """`common.resize.fitted_shape` in whole numbers, with halves rounded to even as there."""
+    """`geometry.resize.fitted_shape` in whole numbers, with halves rounded to even as there."""
     longest = sides.max()
     doubled = 2 * sides * size + longest
     rounded = _divide(doubled, 2 * longest)
@@ -96,7 +97,7 @@ def fitted(sides: Tensor, size: int) -> Tensor:
 
 
 def _resample_rows(pixels: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """`common.resize.resize` along axis 1, to within one level.
+    """`geometry.resize.resize` along axis 1, to within one level.
 
     An output row is the mean under a window: as wide as the step when shrinking, and one row wide, which is linear
     interpolation, when enlarging. Positions count from the row above the image.

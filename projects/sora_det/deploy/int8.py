@@ -13,8 +13,8 @@ import numpy as np
 from sora_det.compat.protobuf_enums import allow_enum_unions
 from sora_det.compat.signal_stack import kept_signal_stack
 from sora_det.compat.telemetry import import_silently
-from sora_det.inference import onnx_runtime, openvino_runtime
-from sora_det.inference.exported import INPUT, LOGITS
+from sora_det.inference.runtimes import onnx_runtime, openvino_runtime
+from sora_det.weights.exports import INPUT, LOGITS
 
 
 class Plan(NamedTuple):

@@ -22,15 +22,15 @@ from mmdet.structures import DetDataSample
 from torch import Tensor
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
-from sora_det.common.resize import PAD_MULTIPLE, PAD_VALUE, fitted_shape, padded_shape, resize
-from sora_det.common.spec import ModelSpec, Preprocessing
 from sora_det.compat import mmdeploy_repairs  # noqa: F401  (registers them)
 from sora_det.compat.telemetry import silence_telemetry
 from sora_det.deploy.converting import candidates_for
 from sora_det.deploy.graph import NMS_FLOOR, Detect
+from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE, fitted_shape, padded_shape, resize
+from sora_det.media.images import read_image
 from sora_det.models.fusion import fuse
-from sora_det.models.weights import load_weights
+from sora_det.weights.files import load_weights
+from sora_det.weights.spec import ModelSpec, Preprocessing
 
 _DETECTOR = "AerialDetector"
 _PREPROCESSOR = {
@@ -152,10 +152,12 @@ class _ClippingModel(End2EndModel):
 
     def forward(self, inputs: Tensor, data_samples: list[Any], mode: str = "predict", **options: Any) -> list[Any]:
         for sample in super().forward(inputs, data_samples, mode, **options):
-            found = sample.pred_instances
-            found.bboxes = found.bboxes.clamp(min=0).minimum(found.bboxes.new_tensor(sample.ori_shape[::-1] * 2))
-            found.labels = found.labels.long()
-            sample.pred_instances = found[(found.bboxes[:, 2:] > found.bboxes[:, :2]).all(1)]
+            detections = sample.pred_instances
+            detections.bboxes = detections.bboxes.clamp(min=0).minimum(
+                detections.bboxes.new_tensor(sample.ori_shape[::-1] * 2)
+            )
+            detections.labels = detections.labels.long()
+            sample.pred_instances = detections[(detections.bboxes[:, 2:] > detections.bboxes[:, :2]).all(1)]
         return data_samples
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sora_det.models.decode import Candidates
+from sora_det.models.heads.decode import Candidates
 
 
 def take(values: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -27,9 +27,9 @@ def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return top.clamp(min=0), rows * (top >= 0).long()
 
 
-def suppress(found: Candidates, classes: int, iou: float, floor: float, limit: int) -> Candidates:
+def suppress(detections: Candidates, classes: int, iou: float, floor: float, limit: int) -> Candidates:
     """Class-wise NMS of a batch, to exactly `limit` rows. Spare rows have score 0."""
-    boxes, scores, labels = found
+    boxes, scores, labels = detections
     by_class = scores[:, None] * (labels[:, None] == torch.arange(classes, device=labels.device)[:, None]).float()
     image, _, row = _NMS.apply(boxes, by_class, limit, iou, floor).unbind(1)
     places = image * scores.shape[1] + row

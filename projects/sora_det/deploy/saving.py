@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path
-from sora_det.inference.exported import FOLDER_MODEL, Export
+from sora_det.weights.exports import FOLDER_MODEL, Export
 
 
 def destination(out: str | Path, target: str) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sora_det.models.network import Network
+from sora_det.models.detectors.network import Network
 
 MAX_NOISE = 0.1
 """A layer stays in float if rounding it alone adds more noise than this share of its output's spread."""

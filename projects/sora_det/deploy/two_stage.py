@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sora_det.deploy.operators import best, suppress, take, take_rows
-from sora_det.models.decode import Candidates
+from sora_det.models.heads.decode import Candidates
 
 
 def two_stage_candidates(network: Any, canvas: Tensor, limit: int) -> Candidates:
@@ -22,16 +22,16 @@ def two_stage_candidates(network: Any, canvas: Tensor, limit: int) -> Candidates
 
     parts = network.roi_head.bbox_roi_extractor, network.roi_head.bbox_head
     stages = list(zip(*parts, strict=True)) if hasattr(network.roi_head, "num_stages") else [parts]
-    classes, opinions = stages[0][1].num_classes, []
+    classes, predictions = stages[0][1].num_classes, []
     for extractor, head in stages:
         logits, deltas = head(_pool(extractor, maps, torch.cat([images, rois], 1)))
-        opinions.append(logits)
+        predictions.append(logits)
         kinds = 1 if head.reg_class_agnostic else classes
         boxes = _decode(head.bbox_coder, rois.repeat(1, kinds), deltas, edges).reshape(-1, kinds, 4)
         boxes = boxes.expand(-1, classes, -1)
         rois = take_rows(boxes, logits[:, :-1].argmax(1, keepdim=True))[:, 0]
 
-    shares = torch.stack(opinions).mean(0).softmax(1)[:, :-1].reshape(batch, count, classes)
+    shares = torch.stack(predictions).mean(0).softmax(1)[:, :-1].reshape(batch, count, classes)
     top, pairs = best((shares * (proposals.scores > 0).float()[..., None]).flatten(1), limit)
     return Candidates(take_rows(boxes.reshape(batch, -1, 4), pairs), top, pairs % classes)
 
@@ -48,8 +48,8 @@ def _propose(head: Any, scores: Sequence[Tensor], offsets: Sequence[Tensor], edg
         boxes = _decode(head.bbox_coder, take(anchors, rows, 0), deltas, edges).reshape(deltas.shape)
         shortest = (boxes[..., 2] - boxes[..., 0]).minimum(boxes[..., 3] - boxes[..., 1])
         levels.append((boxes, top * (shortest > limits.get("min_bbox_size", -1)).float(), rows * 0 + level))
-    found = Candidates(*(torch.cat(column, 1) for column in zip(*levels, strict=True)))
-    return suppress(found, len(levels), limits.nms.iou_threshold, 0, limits.max_per_img)
+    detections = Candidates(*(torch.cat(column, 1) for column in zip(*levels, strict=True)))
+    return suppress(detections, len(levels), limits.nms.iou_threshold, 0, limits.max_per_img)
 
 
 def _decode(coder: Any, rois: Tensor, deltas: Tensor, edges: Tensor) -> Tensor:

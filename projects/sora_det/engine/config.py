@@ -10,13 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.config.lazy import LazyAttr, LazyObject
 
 from sora_det.common.errors import UserError
 from sora_det.compat.packages import repair_package_lookup
 
-RESOLVED = ".resolved"
-"""Marks the copy of a config in a work folder, where the plain name would replace the original."""
 DEFAULT_DATA = "data/VisDrone"
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
@@ -49,34 +46,8 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
     return config
 
 
-def config_name(config: Config) -> str:
-    return Path(config.filename or "run").stem.removesuffix(RESOLVED)
-
-
 def set_data(config: Config, data: str | Path | None) -> None:
     """Point every loader at one data set."""
     for loader in LOADERS:
         if data is not None and config.get(loader):
             config[loader].dataset.data_root = str(data)
-
-
-def plain(value: Any) -> Any:
-    """Part of a config as JSON data, with classes replaced by their names."""
-    if isinstance(value, LazyObject | LazyAttr):
-        value = value.build()
-    if isinstance(value, Mapping):
-        data = {key: plain(item) for key, item in value.items()}
-        if isinstance(data.get("type"), str) and data["type"].count(".") > 1:  # a class, as a dumped config spells it
-            data["type"] = data["type"].rpartition(".")[2]
-        return data
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value.__name__ if callable(value) else value
-
-
-def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under flat keys, as `--cfg-options` spells them."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat

@@ -22,7 +22,7 @@ from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
-from sora_det.models.targets import Truth
+from sora_det.models.losses.targets import GroundTruth
 
 logger = logging.getLogger("sora_det")
 
@@ -168,14 +168,14 @@ class Batch(NamedTuple):
     """uint8 `(B, 3, H, W)` RGB images with the channels last, and each one's ground truth."""
 
     images: Tensor
-    truths: list[Truth]
+    ground_truths: list[GroundTruth]
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
     images = torch.from_numpy(np.stack([sample.image for sample in samples])).permute(0, 3, 1, 2)
     if get_worker_info():  # left to the queue's thread, a lack of shared memory would lose the batch and hang the run
         images.share_memory_()
-    return Batch(images, [Truth(*sample[1:]) for sample in samples])
+    return Batch(images, [GroundTruth(*sample[1:]) for sample in samples])
 
 
 class DrawSampler(Sampler[Draw]):

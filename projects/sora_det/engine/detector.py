@@ -10,16 +10,16 @@ import torch
 from mmengine.model import BaseModel
 from torch import Tensor, nn
 
-from sora_det.common.spec import ModelSpec, Preprocessing
-from sora_det.engine.average import WeightAverage
-from sora_det.engine.config import plain
 from sora_det.engine.data import Batch
-from sora_det.engine.optimizer import SummingOptimWrapper
-from sora_det.engine.samples import read_truth, stack_inputs, to_instances
-from sora_det.engine.step import TrainingStep
+from sora_det.engine.optim.ema import ModelEMA
+from sora_det.engine.optim.step import TrainingStep
+from sora_det.engine.optim.wrapper import SummingOptimWrapper
+from sora_det.engine.samples import read_ground_truth, stack_inputs, to_instances
+from sora_det.engine.settings import plain
 from sora_det.inference.detector import Detector
 from sora_det.models.build import build_network
-from sora_det.models.weights import SPEC_KEY
+from sora_det.weights.files import SPEC_KEY
+from sora_det.weights.spec import ModelSpec, Preprocessing
 
 
 class AerialDetector(BaseModel):
@@ -49,7 +49,7 @@ class AerialDetector(BaseModel):
     ) -> None:
         super().__init__()
         self.score_thr = score_thr
-        self.average: WeightAverage | None = None
+        self.average: ModelEMA | None = None
         self._deployed: Detector | None = None
         self._step: TrainingStep | None = None
         preprocessing = Preprocessing(size, source_size=source_size)
@@ -82,14 +82,14 @@ class AerialDetector(BaseModel):
 
     def loss(self, inputs: Sequence[Tensor], data_samples: Sequence[Any]) -> dict[str, Tensor]:
         images = stack_inputs(inputs)
-        targets = self.network.make_targets([read_truth(sample) for sample in data_samples], images.shape[2:])
+        targets = self.network.make_targets([read_ground_truth(sample) for sample in data_samples], images.shape[2:])
         return self.network.loss(images, [each.to(images.device) for each in targets])
 
     def predict(self, inputs: Sequence[Tensor], data_samples: Sequence[Any], rescale: bool = True) -> Sequence[Any]:
         images = (image.flip(0).permute(1, 2, 0).byte().contiguous().cpu().numpy() for image in inputs)
-        for sample, found in zip(data_samples, self.deployed.stream(images), strict=True):
+        for sample, detections in zip(data_samples, self.deployed.stream(images), strict=True):
             scale_factor = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
-            sample.pred_instances = to_instances(found.boxes, found.scores, found.labels, scale_factor)
+            sample.pred_instances = to_instances(detections.boxes, detections.scores, detections.labels, scale_factor)
         return data_samples
 
     def train_step(self, data: Any, optim_wrapper: Any, parallel: nn.Module | None = None) -> dict[str, Tensor]:
@@ -97,7 +97,7 @@ class AerialDetector(BaseModel):
         if not isinstance(data, Batch):
             if not isinstance(optim_wrapper, SummingOptimWrapper):
                 return super().train_step(data, optim_wrapper)
-            data = Batch(stack_inputs(data["inputs"]), [read_truth(sample) for sample in data["data_samples"]])
+            data = Batch(stack_inputs(data["inputs"]), [read_ground_truth(sample) for sample in data["data_samples"]])
         if self._step is None:
             self._step = TrainingStep(self.network, optim_wrapper)
         return self._step(data, parallel)

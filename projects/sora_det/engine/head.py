@@ -8,13 +8,13 @@ from typing import Any
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from sora_det.engine.config import plain
-from sora_det.engine.samples import read_truth, to_instances
-from sora_det.models import head
+from sora_det.engine.samples import read_ground_truth, to_instances
+from sora_det.engine.settings import plain
 from sora_det.models.build import build_part
-from sora_det.models.decode import MAX_CANDIDATES, Candidates, suppress, top_candidates
-from sora_det.models.network import head_loss
-from sora_det.models.targets import make_targets
+from sora_det.models.detectors.one_stage import head_loss
+from sora_det.models.heads import dfl as head
+from sora_det.models.heads.decode import MAX_CANDIDATES, Candidates, suppress, top_candidates
+from sora_det.models.losses.targets import make_targets
 
 
 class DFLHead(head.DFLHead):
@@ -48,7 +48,7 @@ class DFLHead(head.DFLHead):
 
     def loss(self, x: Sequence[Tensor], batch_data_samples: Sequence[Any]) -> dict[str, Tensor]:
         shape = [side * self.strides[0] for side in x[0].shape[2:]]
-        targets = make_targets([read_truth(sample) for sample in batch_data_samples], shape, self.strides)
+        targets = make_targets([read_ground_truth(sample) for sample in batch_data_samples], shape, self.strides)
         return head_loss(self(x), targets.to(x[0].device), self.assigner, self.criterion)
 
     def predict(

@@ -18,9 +18,9 @@ from torch import Tensor
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.crops import fitted_pixels
-from sora_det.engine.average import statistics
 from sora_det.engine.budget import Budget, Stopwatch
 from sora_det.engine.data import Batch, DrawSampler, collate
+from sora_det.engine.optim.ema import statistics
 from sora_det.engine.parallel import average_over_processes, unwrap
 from sora_det.engine.workers import start_worker
 
@@ -202,11 +202,11 @@ def _detect_and_score(loop: Any, mode: str) -> dict[str, float]:
     indices = range(get_rank(), len(split), get_world_size())
     results = model.deployed.stream(split.paths[index] for index in indices)
     shown = progress(indices, "Detecting") if is_main_process() else indices
-    for position, (index, found) in enumerate(zip(shown, results, strict=True)):
+    for position, (index, detections) in enumerate(zip(shown, results, strict=True)):
         batch = {"img_id": split.image_ids[index], "img_path": split.paths[index]}
         runner.call_hook(f"before_{mode}_iter", batch_idx=position, data_batch=batch)
-        instances = {"bboxes": found.boxes, "scores": found.scores, "labels": found.labels}
-        outputs = [{**batch, "pred_instances": instances, "classes": found.classes}]
+        instances = {"bboxes": detections.boxes, "scores": detections.scores, "labels": detections.labels}
+        outputs = [{**batch, "pred_instances": instances, "classes": detections.classes}]
         loop.evaluator.process(data_samples=outputs, data_batch=batch)
         runner.call_hook(f"after_{mode}_iter", batch_idx=position, data_batch=batch, outputs=outputs)
     metrics = loop.evaluator.evaluate(len(split))

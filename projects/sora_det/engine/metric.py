@@ -10,11 +10,11 @@ import torch
 from mmengine.dist import all_gather_object, broadcast_object_list, is_main_process
 from mmengine.evaluator import BaseMetric
 
-from sora_det.common.detections import Detections
 from sora_det.datasets.annotations import Split
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.record import boxes_to_keep
 from sora_det.evaluation.scores import Scores
+from sora_det.geometry.detections import Detections
 
 
 class AerialMetric(BaseMetric):
@@ -51,8 +51,8 @@ class AerialMetric(BaseMetric):
             boxes, scores, labels = (
                 torch.as_tensor(sample["pred_instances"][key]).cpu().numpy() for key in ("bboxes", "scores", "labels")
             )
-            found = Detections(boxes, scores, labels, sample.get("classes", self.split.classes))
-            self.results.append(((sample["img_id"], sample["img_path"]), found))
+            detections = Detections(boxes, scores, labels, sample.get("classes", self.split.classes))
+            self.results.append(((sample["img_id"], sample["img_path"]), detections))
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Gather in memory, since mmengine's way needs a folder that every machine shares."""

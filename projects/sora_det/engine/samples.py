@@ -10,8 +10,8 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from sora_det.common.resize import PAD_VALUE, padded_shape
-from sora_det.models.targets import Truth
+from sora_det.geometry.resize import PAD_VALUE, padded_shape
+from sora_det.models.losses.targets import GroundTruth
 
 
 def stack_inputs(inputs: Sequence[Tensor] | Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def stack_inputs(inputs: Sequence[Tensor] | Tensor) -> Tensor:
     return batch
 
 
-def read_truth(sample: Any) -> Truth:
+def read_ground_truth(sample: Any) -> GroundTruth:
     """The ground truth in a `DetDataSample`."""
 
     def boxes(instances: Any) -> np.ndarray:
@@ -32,7 +32,7 @@ def read_truth(sample: Any) -> Truth:
         return getattr(instances.bboxes, "tensor", instances.bboxes).cpu().numpy()
 
     objects = sample.gt_instances
-    return Truth(boxes(objects), objects.labels.cpu().numpy(), boxes(sample.get("ignored_instances")))
+    return GroundTruth(boxes(objects), objects.labels.cpu().numpy(), boxes(sample.get("ignored_instances")))
 
 
 def to_instances(boxes: Any, scores: Any, labels: Any, scale_factor: Sequence[float] = (1, 1)) -> InstanceData:

@@ -23,8 +23,8 @@ from torch import distributed
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.compat.launch import join_processes, read_launcher, use_device
-from sora_det.engine.config import RESOLVED, config_name
 from sora_det.engine.failures import LostProcessError, disk_failure
+from sora_det.engine.settings import RESOLVED, config_name
 from sora_det.models.precision import choose_device
 
 _runners = count()

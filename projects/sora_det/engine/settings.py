@@ -1,14 +1,17 @@
-"""The settings that decide a run's result, in a form that a checkpoint can hold and compare."""
+"""A config as plain data, which weights and checkpoints can store and compare."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.config.lazy import LazyAttr, LazyObject
 from mmengine.dist import get_world_size
 
-from sora_det.engine.config import dotted, plain
-
+RESOLVED = ".resolved"
+"""Marks the copy of a config in a work folder, where the plain name would replace the original."""
 _SECTIONS = ("model", "train_dataloader", "train_cfg", "optim_wrapper", "default_hooks")
 
 
@@ -21,3 +24,29 @@ def describe_run(config: Config) -> dict[str, Any]:
         if key != "default_hooks.checkpoint.given"
     }
     return {**settings, "processes": get_world_size()}
+
+
+def config_name(config: Config) -> str:
+    return Path(config.filename or "run").stem.removesuffix(RESOLVED)
+
+
+def plain(value: Any) -> Any:
+    """Part of a config as JSON data, with classes replaced by their names."""
+    if isinstance(value, LazyObject | LazyAttr):
+        value = value.build()
+    if isinstance(value, Mapping):
+        data = {key: plain(item) for key, item in value.items()}
+        if isinstance(data.get("type"), str) and data["type"].count(".") > 1:  # a class, as a dumped config spells it
+            data["type"] = data["type"].rpartition(".")[2]
+        return data
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.__name__ if callable(value) else value
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under flat keys, as `--cfg-options` spells them."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from sora_det.common.boxes import expand_ranges
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Split, class_places
+from sora_det.geometry.boxes import expand_ranges
+from sora_det.geometry.detections import Detections
 
 R = TypeVar("R", bound="Rows")
 
@@ -57,25 +57,25 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Found(Rows):
+class DetectionRows(Rows):
     """Detections, with float64 `scores`."""
 
     scores: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
-class Truth(Rows):
+class GroundTruthRows(Rows):
     """Annotation rows, with the split's `kinds` and `areas`."""
 
     kinds: np.ndarray
     areas: np.ndarray
 
 
-def gather_truth(split: Split) -> Truth:
-    return Truth(split.owners, split.labels, split.boxes, split.kinds, split.areas)
+def gather_ground_truth(split: Split) -> GroundTruthRows:
+    return GroundTruthRows(split.owners, split.labels, split.boxes, split.kinds, split.areas)
 
 
-def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found, Counter[str]]:
+def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[DetectionRows, Counter[str]]:
     """All detections in the order given, labelled as `split` does, and how many have each class that it lacks."""
     if len(detections) != len(split):
         raise ValueError(f"{len(detections)} Detections for {len(split)} images; give one per image, in order.")
@@ -91,13 +91,13 @@ def gather_found(split: Split, detections: Sequence[Detections]) -> tuple[Found,
     unknown: Counter[str] = Counter()
     for each, mapped in zip(detections, labels, strict=True):
         unknown.update(each.classes[label] for label in each.labels[mapped == NO_CLASS].tolist())
-    found = Found(
+    predictions = DetectionRows(
         images=np.repeat(np.arange(len(split)), [len(each) for each in detections]),
         labels=np.concatenate([np.zeros(0, np.int64), *labels]),
         boxes=np.concatenate([np.zeros((0, 4)), *(each.boxes for each in detections)]),
         scores=np.concatenate([np.zeros(0), *(each.scores for each in detections)]),
     )
-    return found, unknown
+    return predictions, unknown
 
 
 def group_order(groups: np.ndarray) -> np.ndarray:

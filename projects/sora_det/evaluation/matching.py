@@ -11,9 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from sora_det.common.boxes import expand_ranges, intersection
 from sora_det.common.errors import UserError
-from sora_det.evaluation.columns import Found, Truth, run_starts
+from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, run_starts
+from sora_det.geometry.boxes import expand_ranges, intersection
 
 LEAST_OVERLAP = 0.5
 MAX_PAIRS_PER_BOX = 200
@@ -26,62 +26,69 @@ _SLACK = 1e-3  # pixels; keeps a centre that rounding moved just across an edge
 class Pairs:
     """P candidate matches: a row of the detections, a row of the truth, and their overlap. All are `(P,)`."""
 
-    found: np.ndarray
-    truth: np.ndarray
+    detections: np.ndarray
+    ground_truth: np.ndarray
     overlaps: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.found)
+        return len(self.detections)
 
     def __getitem__(self, keep: np.ndarray) -> Pairs:
         keep = np.flatnonzero(keep) if keep.dtype == bool else keep
-        return Pairs(self.found[keep], self.truth[keep], self.overlaps[keep])
+        return Pairs(self.detections[keep], self.ground_truth[keep], self.overlaps[keep])
 
     def deferring(self, ignored: np.ndarray) -> Pairs:
         """The same pairs, with each detection turning to rows of the truth marked `ignored` only after all others."""
-        return self[np.argsort(2 * self.found + ignored[self.truth], kind="stable")]
+        return self[np.argsort(2 * self.detections + ignored[self.ground_truth], kind="stable")]
 
     def first_choices(self) -> Pairs:
-        return self[run_starts(self.found)]
+        return self[run_starts(self.detections)]
 
 
-def find_pairs(found: Found, truth: Truth, crowds: np.ndarray, *, later_wins: bool, by_class: bool = True) -> Pairs:
+def find_pairs(
+    detections: DetectionRows,
+    ground_truth: GroundTruthRows,
+    crowds: np.ndarray,
+    *,
+    later_wins: bool,
+    by_class: bool = True,
+) -> Pairs:
     """Every pair in one image (and class) that overlaps by at least half, by detection and then by falling overlap.
 
     Overlap is IoU, or for rows of the truth marked in `crowds` the share of the detection that they cover.
     `later_wins` says which row comes first among equal overlaps.
     """
     parts = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
-    if not len(found) or not len(truth):
+    if not len(detections) or not len(ground_truth):
         return parts[0]
 
     # With either overlap at a half, the detection's centre is inside the object. Laying the images and classes side
     # by side along x makes each object's candidates one slice of the sorted centres.
-    left, right = truth.boxes[:, 0] - _SLACK, truth.boxes[:, 2] + _SLACK
-    top, bottom = truth.boxes[:, 1] - _SLACK, truth.boxes[:, 3] + _SLACK
+    left, right = ground_truth.boxes[:, 0] - _SLACK, ground_truth.boxes[:, 2] + _SLACK
+    top, bottom = ground_truth.boxes[:, 1] - _SLACK, ground_truth.boxes[:, 3] + _SLACK
     low, high = left.min() - 1, right.max() + 1
-    classes = max(found.labels.max(), truth.labels.max()) + 1
+    classes = max(detections.labels.max(), ground_truth.labels.max()) + 1
     found_shift, truth_shift = (
-        (rows.images * classes + by_class * rows.labels) * (high - low + 1) for rows in (found, truth)
+        (rows.images * classes + by_class * rows.labels) * (high - low + 1) for rows in (detections, ground_truth)
     )
-    keys = found_shift + np.clip((found.boxes[:, 0] + found.boxes[:, 2]) / 2, low, high)
+    keys = found_shift + np.clip((detections.boxes[:, 0] + detections.boxes[:, 2]) / 2, low, high)
     order = np.argsort(keys)
-    keys, centres_y = keys[order], ((found.boxes[:, 1] + found.boxes[:, 3]) / 2)[order]
+    keys, centres_y = keys[order], ((detections.boxes[:, 1] + detections.boxes[:, 3]) / 2)[order]
     firsts = np.searchsorted(keys, truth_shift + left, "left")
     counts = np.maximum(np.searchsorted(keys, truth_shift + right, "right") - firsts, 0)
 
-    room = _FREE_PAIRS + MAX_PAIRS_PER_BOX * len(truth) + 4 * len(found)
+    room = _FREE_PAIRS + MAX_PAIRS_PER_BOX * len(ground_truth) + 4 * len(detections)
     cuts = np.flatnonzero(run_starts(np.cumsum(counts) // _CHUNK))
-    for start, stop in pairwise([*cuts.tolist(), len(truth)]):
+    for start, stop in pairwise([*cuts.tolist(), len(ground_truth)]):
         rows, steps = expand_ranges(counts[start:stop])
         rows += start
         steps += firsts[rows]
         y = centres_y[steps]
         inside = np.flatnonzero((y >= top[rows]) & (y <= bottom[rows]))
         rows, picks = rows[inside], order[steps[inside]]
-        shared = intersection(found.boxes.take(picks, axis=0), truth.boxes.take(rows, axis=0))
-        own = found.box_areas[picks]
-        whole = np.where(crowds[rows], own, own + truth.box_areas[rows] - shared)
+        shared = intersection(detections.boxes.take(picks, axis=0), ground_truth.boxes.take(rows, axis=0))
+        own = detections.box_areas[picks]
+        whole = np.where(crowds[rows], own, own + ground_truth.box_areas[rows] - shared)
         overlaps = np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
         parts.append(Pairs(picks, rows, overlaps)[overlaps >= LEAST_OVERLAP])
         room -= len(parts[-1])
@@ -91,8 +98,15 @@ def find_pairs(found: Found, truth: Truth, crowds: np.ndarray, *, later_wins: bo
                 f"pairs a box), too many to score. Remove repeated annotations, and apply NMS to the detections."
             )
 
-    pairs = Pairs(*(np.concatenate([getattr(part, name) for part in parts]) for name in ("found", "truth", "overlaps")))
-    return pairs[np.lexsort((-pairs.truth if later_wins else pairs.truth, -pairs.overlaps, pairs.found))]
+    pairs = Pairs(
+        *(
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("detections", "ground_truth", "overlaps")
+        )
+    )
+    return pairs[
+        np.lexsort((-pairs.ground_truth if later_wins else pairs.ground_truth, -pairs.overlaps, pairs.detections))
+    ]
 
 
 def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
@@ -106,21 +120,23 @@ def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
     if not len(pairs):
         return pairs
     won = np.zeros(len(pairs), bool)
-    live, found, truth = np.arange(len(pairs)), pairs.found, pairs.truth
-    settled, taken = np.zeros(found[-1] + 1, bool), np.zeros(len(reusable), bool)
+    live, detections, ground_truth = np.arange(len(pairs)), pairs.detections, pairs.ground_truth
+    settled, taken = np.zeros(detections[-1] + 1, bool), np.zeros(len(reusable), bool)
     earliest = np.empty(len(reusable), np.int64)
     while len(live):
-        earliest[truth] = len(settled)
-        np.minimum.at(earliest, truth, found)
-        wins = np.flatnonzero(run_starts(found) & ((earliest[truth] == found) | reusable[truth]))
-        won[live[wins]] = settled[found[wins]] = True
-        taken[truth[wins]] = ~reusable[truth[wins]]
-        rest = np.flatnonzero(~(settled[found] | taken[truth]))
+        earliest[ground_truth] = len(settled)
+        np.minimum.at(earliest, ground_truth, detections)
+        wins = np.flatnonzero(
+            run_starts(detections) & ((earliest[ground_truth] == detections) | reusable[ground_truth])
+        )
+        won[live[wins]] = settled[detections[wins]] = True
+        taken[ground_truth[wins]] = ~reusable[ground_truth[wins]]
+        rest = np.flatnonzero(~(settled[detections] | taken[ground_truth]))
         stalled = len(rest) > 0.9 * len(live)
-        live, found, truth = live[rest], found[rest], truth[rest]
+        live, detections, ground_truth = live[rest], detections[rest], ground_truth[rest]
         if stalled:
             break
-    for pair, detection, row in zip(live.tolist(), found.tolist(), truth.tolist(), strict=True):
+    for pair, detection, row in zip(live.tolist(), detections.tolist(), ground_truth.tolist(), strict=True):
         if not (settled[detection] or taken[row]):
             won[pair] = settled[detection] = True
             taken[row] = not reusable[row]

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.datasets.annotations import NO_CLASS, Split
-from sora_det.evaluation.columns import Found, Rows
+from sora_det.evaluation.columns import DetectionRows, Rows
 from sora_det.evaluation.matching import assign
 from sora_det.evaluation.rules import RULES, prepare
 from sora_det.evaluation.scores import Scores
+from sora_det.geometry.detections import Detections
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +28,10 @@ class Mistakes:
         missed: the other objects.
     """
 
-    correct: Found
-    confused: Found
+    correct: DetectionRows
+    confused: DetectionRows
     true_labels: np.ndarray
-    false_alarms: Found
+    false_alarms: DetectionRows
     missed: Rows
 
     def confusion(self) -> Counter[tuple[int, int]]:
@@ -52,18 +52,26 @@ class Mistakes:
 
 def find_mistakes(split: Split, detections: Sequence[Detections], scores: Scores) -> Mistakes:
     """Sort out the detections from `scores.confidence` up, under the protocol and cap of `scores`."""
-    contest = prepare(split, detections, RULES[scores.protocol], scores.max_detections)
-    contest = replace(contest, found=contest.found[contest.found.scores >= scores.confidence])
-    matches = assign(contest.pairs().deferring(contest.excused), contest.excused)
-    correct = contest.found[matches.found[~contest.excused[matches.truth]]]
+    prepared = prepare(split, detections, RULES[scores.protocol], scores.max_detections)
+    prepared = replace(prepared, detections=prepared.detections[prepared.detections.scores >= scores.confidence])
+    matches = assign(prepared.pairs().deferring(prepared.excused), prepared.excused)
+    correct = prepared.detections[matches.detections[~prepared.excused[matches.ground_truth]]]
 
     # What is left is matched once more, now across classes.
-    found = contest.found.without(matches.found)
-    found = found[np.argsort(-found.scores, kind="stable")]
-    truth = contest.truth.without(np.concatenate([matches.truth, np.flatnonzero(contest.excused)]))
-    rest = replace(contest, found=found, truth=truth, excused=np.zeros(len(truth), bool))
+    predictions = prepared.detections.without(matches.detections)
+    predictions = predictions[np.argsort(-predictions.scores, kind="stable")]
+    ground_truth = prepared.ground_truth.without(
+        np.concatenate([matches.ground_truth, np.flatnonzero(prepared.excused)])
+    )
+    rest = replace(
+        prepared, detections=predictions, ground_truth=ground_truth, excused=np.zeros(len(ground_truth), bool)
+    )
     pairs = rest.pairs(by_class=False)
-    swaps = assign(pairs[found.labels[pairs.found] != truth.labels[pairs.truth]], rest.excused)
+    swaps = assign(pairs[predictions.labels[pairs.detections] != ground_truth.labels[pairs.ground_truth]], rest.excused)
     return Mistakes(
-        correct, found[swaps.found], truth.labels[swaps.truth], found.without(swaps.found), truth.without(swaps.truth)
+        correct,
+        predictions[swaps.detections],
+        ground_truth.labels[swaps.ground_truth],
+        predictions.without(swaps.detections),
+        ground_truth.without(swaps.ground_truth),
     )

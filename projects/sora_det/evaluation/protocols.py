@@ -8,15 +8,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.evaluation import curves
-from sora_det.evaluation.columns import gather_truth
+from sora_det.evaluation.columns import gather_ground_truth
 from sora_det.evaluation.matching import Pairs, assign
 from sora_det.evaluation.names import PROTOCOLS
-from sora_det.evaluation.rules import RULES, Contest, Rules, prepare
+from sora_det.evaluation.rules import RULES, Rules, ScoringInput, prepare
 from sora_det.evaluation.scores import SIZES, Row, Scores
+from sora_det.geometry.detections import Detections
 
 logger = logging.getLogger("sora_det")
 
@@ -38,8 +38,8 @@ def detection_cap(split: Split, protocol: str | None = None) -> int:
         return 300
     if protocol == "coco" and split.format in _COCO_CAPS:
         return _COCO_CAPS[split.format]
-    truth = gather_truth(split)
-    densest = int(np.bincount(truth.images[truth.kinds == Kind.OBJECT]).max(initial=0))
+    ground_truth = gather_ground_truth(split)
+    densest = int(np.bincount(ground_truth.images[ground_truth.kinds == Kind.OBJECT]).max(initial=0))
     steps = (100, 300, 500) if protocol == "coco" else (300, 500)
     return next((step for step in steps if step >= densest), -(-densest // 1000) * 1000)
 
@@ -66,9 +66,9 @@ def score(
         raise UserError(f"The cap on detections is {max_detections}; it must be at least 1.")
     rules = RULES[protocol]
     cap = max_detections or (None if protocol == "voc" else detection_cap(split, protocol))
-    contest = prepare(split, detections, rules, cap)
-    pairs = contest.pairs()
-    whole = _Tally(contest, pairs, len(split.classes))
+    prepared = prepare(split, detections, rules, cap)
+    pairs = prepared.pairs()
+    whole = _Tally(prepared, pairs, len(split.classes))
     if not len(whole.labels):
         raise UserError(f"The split {split.name!r} holds no objects to score against. Choose another with --split.")
 
@@ -87,11 +87,11 @@ def score(
         per_class[split.classes[label]] = {"objects": int(whole.objects[label]), **values}
     per_size: dict[str, Row] = {}
     for name, areas in SIZES.items():
-        part = _Tally(contest, pairs, len(split.classes), areas)
+        part = _Tally(prepared, pairs, len(split.classes), areas)
         means = part.means(part.average_precisions()) if len(part.labels) else dict.fromkeys(("AP", "AP50", "AP75"))
         per_size[name] = {"objects": int(part.objects.sum()), **means}
 
-    notes = _notes(contest, len(split.classes), cap)
+    notes = _notes(prepared, len(split.classes), cap)
     if warn:
         for note in notes:
             logger.warning(note)
@@ -109,33 +109,33 @@ class _Tally:
     """
 
     def __init__(
-        self, contest: Contest, pairs: Pairs, classes: int, areas: Sequence[float] = (-np.inf, np.inf)
+        self, prepared: ScoringInput, pairs: Pairs, classes: int, areas: Sequence[float] = (-np.inf, np.inf)
     ) -> None:
-        self.contest, self.rules = contest, contest.rules
-        found, truth = contest.found, contest.truth
-        in_range = (truth.areas >= areas[0]) & (truth.areas <= areas[1])
-        self.wanted = in_range & ~contest.excused
-        counted = self.wanted | (in_range & (truth.kinds == Kind.FLAGGED))
-        self.objects = np.bincount(truth.labels[counted], minlength=classes)
+        self.prepared, self.rules = prepared, prepared.rules
+        detections, ground_truth = prepared.detections, prepared.ground_truth
+        in_range = (ground_truth.areas >= areas[0]) & (ground_truth.areas <= areas[1])
+        self.wanted = in_range & ~prepared.excused
+        counted = self.wanted | (in_range & (ground_truth.kinds == Kind.FLAGGED))
+        self.objects = np.bincount(ground_truth.labels[counted], minlength=classes)
         self.labels = np.flatnonzero(self.objects)
         self.weights = None
         if self.rules.toolkit:
-            holders = np.unique((truth.images * classes + truth.labels)[counted]) % classes
+            holders = np.unique((ground_truth.images * classes + ground_truth.labels)[counted]) % classes
             self.weights = np.bincount(holders, minlength=classes)[self.labels]
 
-        self.bounds = np.searchsorted(found.labels, np.arange(classes + 1))
+        self.bounds = np.searchsorted(detections.labels, np.arange(classes + 1))
         self.pairs = pairs.deferring(~self.wanted)
-        self.matches = _match(self.pairs, contest, self.rules)
-        eligible = (found.box_areas >= areas[0]) & (found.box_areas <= areas[1])
+        self.matches = _match(self.pairs, prepared, self.rules)
+        eligible = (detections.box_areas >= areas[0]) & (detections.box_areas <= areas[1])
         before = np.concatenate([[0], np.cumsum(eligible)])
         self.curves = [self._curves(matches, eligible, before) for matches in self.matches]
 
     def _curves(self, matches: Pairs, eligible: np.ndarray, before: np.ndarray) -> list[curves.Curve]:
         # `before` counts detections as if none had matched; `extra` corrects it for those that have.
-        hit = self.wanted[matches.truth]
-        extra = np.concatenate([[0], np.cumsum(hit.astype(np.int64) - eligible[matches.found])])
-        starts = before[self.bounds] + extra[matches.found.searchsorted(self.bounds)]
-        hits = matches.found[hit]
+        hit = self.wanted[matches.ground_truth]
+        extra = np.concatenate([[0], np.cumsum(hit.astype(np.int64) - eligible[matches.detections])])
+        starts = before[self.bounds] + extra[matches.detections.searchsorted(self.bounds)]
+        hits = matches.detections[hit]
         ranks, cuts = before[hits + 1] + extra[1:][hit], hits.searchsorted(self.bounds)
         return [
             curves.Curve(ranks[cuts[n] : cuts[n + 1]] - starts[n], starts[n + 1] - starts[n], self.objects[n])
@@ -151,20 +151,20 @@ class _Tally:
 
     def average_recall(self, cap: int) -> np.ndarray:
         # Matched afresh: where the cap goes by file order, a detection past it may have taken another's object.
-        within = self.contest.places[self.pairs.found] < cap
-        matches = self.matches if within.all() else _match(self.pairs[within], self.contest, self.rules)
-        taken = np.concatenate([each.truth for each in matches])
-        hits = np.bincount(self.contest.truth.labels[taken[self.wanted[taken]]], minlength=len(self.objects))
+        within = self.prepared.places[self.pairs.detections] < cap
+        matches = self.matches if within.all() else _match(self.pairs[within], self.prepared, self.rules)
+        taken = np.concatenate([each.ground_truth for each in matches])
+        hits = np.bincount(self.prepared.ground_truth.labels[taken[self.wanted[taken]]], minlength=len(self.objects))
         return hits[self.labels] / self.objects[self.labels] / len(matches)
 
     def best_f1(self) -> tuple[float, np.ndarray, np.ndarray]:
-        found, matches = self.contest.found, self.matches[0]
-        hits, counts = np.zeros(len(found), bool), np.ones(len(found), bool)
-        hits[matches.found] = counts[matches.found] = self.wanted[matches.truth]
+        detections, matches = self.prepared.detections, self.matches[0]
+        hits, counts = np.zeros(len(detections), bool), np.ones(len(detections), bool)
+        hits[matches.detections] = counts[matches.detections] = self.wanted[matches.ground_truth]
         rows = [slice(*bounds) for bounds in pairwise(self.bounds)]
         return curves.best_f1(
             [
-                (found.scores[rows[n]][counts[rows[n]]], hits[rows[n]][counts[rows[n]]], self.objects[n])
+                (detections.scores[rows[n]][counts[rows[n]]], hits[rows[n]][counts[rows[n]]], self.objects[n])
                 for n in self.labels
             ]
         )
@@ -173,11 +173,11 @@ class _Tally:
         return {key: 100 * float(np.average(column, weights=self.weights)) for key, column in columns.items()}
 
 
-def _match(pairs: Pairs, contest: Contest, rules: Rules) -> list[Pairs]:
+def _match(pairs: Pairs, prepared: ScoringInput, rules: Rules) -> list[Pairs]:
     matches = []
     for threshold in rules.thresholds:
         pairs = pairs[pairs.overlaps >= threshold]
-        matches.append(assign(pairs, contest.excused))
+        matches.append(assign(pairs, prepared.excused))
     return matches
 
 
@@ -187,12 +187,12 @@ def _choose(split: Split, protocol: str | None) -> str:
     return protocol or default_protocol(split)
 
 
-def _notes(contest: Contest, classes: int, cap: int | None) -> tuple[str, ...]:
+def _notes(prepared: ScoringInput, classes: int, cap: int | None) -> tuple[str, ...]:
     notes = []
-    if contest.unknown:
-        listed = ", ".join(f"{name!r} ({count:,})" for name, count in contest.unknown.most_common())
+    if prepared.unknown:
+        listed = ", ".join(f"{name!r} ({count:,})" for name, count in prepared.unknown.most_common())
         notes.append(f"Detections of classes that the data lacks are left out: {listed}.")
-    objects, each_class = contest.truth[~contest.excused], contest.rules.capping == "best of each class"
+    objects, each_class = prepared.ground_truth[~prepared.excused], prepared.rules.capping == "best of each class"
     groups, counts = np.unique(objects.images * classes + each_class * objects.labels, return_counts=True)
     if cap and counts.max(initial=0) > cap:
         crowded = len(np.unique(groups[counts > cap] // classes))

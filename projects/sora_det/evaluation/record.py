@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.common.limits import MAX_TEXT_BYTES
@@ -16,6 +15,7 @@ from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Split
 from sora_det.evaluation.protocols import detection_cap, score
 from sora_det.evaluation.scores import Scores
+from sora_det.geometry.detections import Detections
 
 FILE_NAME = "scores.json"
 FORMAT_VERSION = 1

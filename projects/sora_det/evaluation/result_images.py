@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import Split, fold
+from sora_det.common.names import normalise_name
+from sora_det.datasets.annotations import Split
 from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
 from sora_det.datasets.readers.layout import warn_about
 
@@ -48,7 +49,7 @@ class _Index:
 
 def _stem_key(stem: str) -> str:
     """Tools that make a number of a stem lose its leading zeros."""
-    return fold(stem).lstrip("0") if stem.isdecimal() else fold(stem)
+    return normalise_name(stem).lstrip("0") if stem.isdecimal() else normalise_name(stem)
 
 
 def find_images(path: Path, split: Split, keys: list[tuple[int | str | None, str | None]]) -> np.ndarray:
@@ -98,8 +99,10 @@ def _impostors(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tu
     impostors = set()
     for image, names in rivals.items():
         if image != ABSENT and len(names) > 1:
-            own = fold(f"/{Path(split.paths[image]).as_posix()}")
-            others = [name for name in names if not own.endswith("/" + fold(name).replace("\\", "/").lstrip("./"))]
+            own = normalise_name(f"/{Path(split.paths[image]).as_posix()}")
+            others = [
+                name for name in names if not own.endswith("/" + normalise_name(name).replace("\\", "/").lstrip("./"))
+            ]
             if others == names:
                 raise UserError(
                     f"{path}: the results for {names[0]!r} and {names[1]!r} both fit {split.paths[image]}. "

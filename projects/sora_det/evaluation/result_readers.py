@@ -15,8 +15,6 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from sora_det.common.boxes import from_xywh
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COORDINATE, MAX_RESULT_BYTES, MAX_TEXT_BYTES, in_units
 from sora_det.common.reading import open_file, read_file_or_pipe
@@ -25,6 +23,8 @@ from sora_det.datasets.readers import text, visdrone
 from sora_det.datasets.readers.layout import check_box_counts, check_class_count
 from sora_det.evaluation.columns import group_order
 from sora_det.evaluation.result_images import ABSENT, find_images, pair_files
+from sora_det.geometry.boxes import from_xywh
+from sora_det.geometry.detections import Detections
 
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
 _BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
@@ -55,8 +55,8 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     check_class_count(len(labels), path)
     check_box_counts([str(path)] * len(split), np.bincount(images[images != ABSENT]))
     scores = np.array([each.score for each in results], np.float64)
-    found = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
-    return _by_image(found, images, len(split))
+    detections = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
+    return _by_image(detections, images, len(split))
 
 
 def read_visdrone(source: Path, files: Sequence[str], split: Split) -> list[Detections]:
@@ -147,8 +147,8 @@ def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detect
     categories = rows[:, 5].astype(np.int64)
     if categories.max(initial=0) < len(visdrone.CLASSES):
         refuse(categories == 0, f"has category 0, and no row of {source.name} has 10. Count the classes from 1, not 0")
-    found = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, visdrone.CATEGORIES)
-    return _by_image(found, np.repeat(list(files), table["counts"]), len(split))
+    detections = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, visdrone.CATEGORIES)
+    return _by_image(detections, np.repeat(list(files), table["counts"]), len(split))
 
 
 def _parse_line(line: str) -> list[float]:
@@ -158,7 +158,7 @@ def _parse_line(line: str) -> list[float]:
     return [*text.numbers(fields[:6]), -1, -1]
 
 
-def _by_image(found: Detections, images: np.ndarray, count: int) -> list[Detections]:
+def _by_image(detections: Detections, images: np.ndarray, count: int) -> list[Detections]:
     kept = np.flatnonzero(images != ABSENT)
-    found = found[kept[group_order(images[kept])]]
-    return [found[start:stop] for start, stop in pairwise(offsets_of(np.bincount(images[kept], minlength=count)))]
+    detections = detections[kept[group_order(images[kept])]]
+    return [detections[start:stop] for start, stop in pairwise(offsets_of(np.bincount(images[kept], minlength=count)))]

@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sora_det.common.boxes import to_xywh
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path, write_file
 from sora_det.datasets.annotations import NO_CLASS, Split, class_places
 from sora_det.datasets.readers.visdrone import CATEGORIES
 from sora_det.evaluation import result_readers
+from sora_det.geometry.boxes import to_xywh
+from sora_det.geometry.detections import Detections
 
 PREDICTIONS = "predictions.json"
 _BOX_DECIMALS, _SCORE_DECIMALS = 3, 6

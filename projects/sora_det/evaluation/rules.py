@@ -10,12 +10,19 @@ from typing import Literal
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.evaluation import curves
-from sora_det.evaluation.columns import Found, Truth, gather_found, gather_truth, group_order, places
+from sora_det.evaluation.columns import (
+    DetectionRows,
+    GroundTruthRows,
+    gather_detections,
+    gather_ground_truth,
+    group_order,
+    places,
+)
 from sora_det.evaluation.matching import Pairs, find_pairs
 from sora_det.evaluation.regions import outside_regions
+from sora_det.geometry.detections import Detections
 
 _DECIMALS = np.arange(50, 100, 5) / 100
 
@@ -86,60 +93,71 @@ RULES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class ScoringInput:
     """The rows that a protocol scores.
 
     Attributes:
-        found: detections within the cap, by class and then by falling score.
+        detections: detections within the cap, by class and then by falling score.
         places: each detection's place, from 0, in the order that the cap goes by.
-        truth: objects and excused rows, by image.
+        ground_truth: objects and excused rows, by image.
         excused: a mask of the truth.
         unknown: how many detections were left out, by the name of a class that the data lacks.
     """
 
     rules: Rules
-    found: Found
+    detections: DetectionRows
     places: np.ndarray
-    truth: Truth
+    ground_truth: GroundTruthRows
     excused: np.ndarray
     unknown: Counter[str]
 
     def pairs(self, *, by_class: bool = True) -> Pairs:
         """What each detection may match, by falling overlap."""
-        found, truth, greedy = self.found, self.truth, self.rules.second_choice
+        detections, ground_truth, greedy = self.detections, self.ground_truth, self.rules.second_choice
         if self.rules.inclusive:
             grow = np.array([0, 0, 1, 1])
-            found, truth = replace(found, boxes=found.boxes + grow), replace(truth, boxes=truth.boxes + grow)
-        pairs = find_pairs(found, truth, self.excused & greedy, later_wins=greedy, by_class=by_class)
+            detections, ground_truth = (
+                replace(detections, boxes=detections.boxes + grow),
+                replace(ground_truth, boxes=ground_truth.boxes + grow),
+            )
+        pairs = find_pairs(detections, ground_truth, self.excused & greedy, later_wins=greedy, by_class=by_class)
         return pairs if greedy or not by_class else pairs.first_choices()
 
 
-def prepare(split: Split, detections: Sequence[Detections], rules: Rules, cap: int | None) -> Contest:
-    truth = gather_truth(split)
-    found, unknown = gather_found(split, detections)
-    regions = truth[truth.kinds == Kind.REGION]
-    truth = truth[(truth.labels != NO_CLASS) & np.isin(truth.kinds, (Kind.OBJECT, *rules.excused))]
-    if not np.isfinite(found.boxes.sum() + found.scores.sum()):  # from a network that has diverged
-        found = found[np.isfinite(found.boxes).all(axis=1) & np.isfinite(found.scores)]
-    keep = np.ones(len(found), bool)
+def prepare(split: Split, detections: Sequence[Detections], rules: Rules, cap: int | None) -> ScoringInput:
+    ground_truth = gather_ground_truth(split)
+    predictions, unknown = gather_detections(split, detections)
+    regions = ground_truth[ground_truth.kinds == Kind.REGION]
+    ground_truth = ground_truth[
+        (ground_truth.labels != NO_CLASS) & np.isin(ground_truth.kinds, (Kind.OBJECT, *rules.excused))
+    ]
+    if not np.isfinite(predictions.boxes.sum() + predictions.scores.sum()):  # from a network that has diverged
+        predictions = predictions[np.isfinite(predictions.boxes).all(axis=1) & np.isfinite(predictions.scores)]
+    keep = np.ones(len(predictions), bool)
     if rules.toolkit:
-        truth = truth[outside_regions(truth, regions, split.shapes)]
-        keep = outside_regions(found, regions, split.shapes)
+        ground_truth = ground_truth[outside_regions(ground_truth, regions, split.shapes)]
+        keep = outside_regions(predictions, regions, split.shapes)
 
     # Equal scores are taken in the reference's order of images, and then in the order given.
     names = [Path(path).name for path in split.paths] if rules.toolkit else split.image_ids
     image_order = sorted(range(len(split)), key=lambda image: (isinstance(names[image], str), names[image]))
-    order = group_order(np.argsort(image_order)[found.images])
-    order = order[(keep & (found.labels != NO_CLASS))[order]]
-    order = order[np.argsort(-found.scores[order], kind="stable")]
+    order = group_order(np.argsort(image_order)[predictions.images])
+    order = order[(keep & (predictions.labels != NO_CLASS))[order]]
+    order = order[np.argsort(-predictions.scores[order], kind="stable")]
 
-    place = np.zeros(len(found), np.int64)
+    place = np.zeros(len(predictions), np.int64)
     if rules.capping == "first":
-        place[keep] = places(found.images[keep])  # detections of other classes use up places too
+        place[keep] = places(predictions.images[keep])  # detections of other classes use up places too
     else:
-        groups = found.images if rules.capping == "best" else found.images * len(split.classes) + found.labels
+        groups = (
+            predictions.images
+            if rules.capping == "best"
+            else predictions.images * len(split.classes) + predictions.labels
+        )
         place[order] = places(groups[order])
     if cap is not None:
         order = order[place[order] < cap]
-    order = order[group_order(found.labels[order])]
-    return Contest(rules, found[order], place[order], truth, truth.kinds != Kind.OBJECT, unknown)
+    order = order[group_order(predictions.labels[order])]
+    return ScoringInput(
+        rules, predictions[order], place[order], ground_truth, ground_truth.kinds != Kind.OBJECT, unknown
+    )

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import fold
+from sora_det.common.names import normalise_name
 from sora_det.evaluation.record import FILE_NAME, read_json, read_record
 from sora_det.evaluation.rules import RULES
 from sora_det.evaluation.scores import describe_cap
@@ -183,7 +183,7 @@ def _read(path: Path) -> tuple[_Record, set[str]]:
 
 
 def _conditions(record: _Record, scores: _Scores) -> Conditions:
-    objects = frozenset((fold(name), row.objects) for name, row in scores.per_class.items() if row.objects)
+    objects = frozenset((normalise_name(name), row.objects) for name, row in scores.per_class.items() if row.objects)
     return Conditions(record.format, record.split, record.images, objects, scores.protocol, scores.max_detections)
 
 

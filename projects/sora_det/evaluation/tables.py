@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sora_det.datasets.annotations import fold
+from sora_det.common.names import normalise_name
 from sora_det.evaluation.papers import PaperRow, PaperTable
 from sora_det.evaluation.runs import DATA_NAMES, Conditions, Run, named_apart
 
@@ -161,8 +161,10 @@ def class_table(group: Group, title: str, key: str) -> Table | None:
         return None
     names: dict[str, str] = {}
     for name in (name for entry in entries for name in entry.classes):
-        names.setdefault(fold(name), name)
-    scores = {id(entry): {fold(name): row.get(key) for name, row in entry.classes.items()} for entry in entries}
+        names.setdefault(normalise_name(name), name)
+    scores = {
+        id(entry): {normalise_name(name): row.get(key) for name, row in entry.classes.items()} for entry in entries
+    }
 
     def of_class(folded: str) -> Callable[[Entry], Cell]:
         return lambda entry: scores[id(entry)].get(folded)

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.nms import nms
 from sora_det.datasets.annotations import class_places
-from sora_det.inference.ensemble import best_first, concatenate
-from sora_det.inference.torch_runtime import choose_dtype, for_inference, gpu_turn
-from sora_det.models.classifier import cut_crops, load_classifier
+from sora_det.geometry.detections import Detections, best_first, concatenate
+from sora_det.geometry.nms import nms
+from sora_det.inference.runtimes.torch_runtime import choose_dtype, for_inference, gpu_turn
+from sora_det.weights.classifier import cut_crops, load_classifier
 
 
 class Rescorer:
@@ -38,36 +37,38 @@ class Rescorer:
         self._classifier = for_inference(classifier, self._device, choose_dtype(precision, self._device))
         self._chunk = 256 if self._device.type == "cuda" else 16
 
-    def __call__(self, image: np.ndarray, found: Detections) -> Detections:
-        if not len(found):
-            return found
-        boxes, places = np.unique(found.boxes, axis=0, return_inverse=True)  # one box often has several labels
-        chunks = [self._beliefs(image, boxes[i : i + self._chunk]) for i in range(0, len(boxes), self._chunk)]
-        beliefs = np.concatenate(chunks)[places.ravel()]
-        return rescore(found, beliefs, self._spec.classes, self._spec.mix, self._nms_iou)
+    def __call__(self, image: np.ndarray, detections: Detections) -> Detections:
+        if not len(detections):
+            return detections
+        boxes, places = np.unique(detections.boxes, axis=0, return_inverse=True)  # one box often has several labels
+        chunks = [self._probabilities(image, boxes[i : i + self._chunk]) for i in range(0, len(boxes), self._chunk)]
+        probabilities = np.concatenate(chunks)[places.ravel()]
+        return rescore(detections, probabilities, self._spec.classes, self._spec.mix, self._nms_iou)
 
     @torch.inference_mode()
-    def _beliefs(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    def _probabilities(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """Every pass is filled up to one size, so that one set of kernels serves."""
         crops = np.pad(cut_crops(image, boxes), ((0, self._chunk - len(boxes)), (0, 0), (0, 0), (0, 0)))
-        with gpu_turn if self._device.type == "cuda" else nullcontext():  # another lane may be capturing a graph
+        with gpu_turn if self._device.type == "cuda" else nullcontext():  # another stream may be capturing a graph
             logits = self._classifier(torch.from_numpy(crops).to(self._device))
             return logits[: len(boxes)].float().softmax(1).cpu().numpy()
 
 
-def rescore(found: Detections, beliefs: np.ndarray, known: tuple[str, ...], mix: float, nms_iou: float) -> Detections:
+def rescore(
+    detections: Detections, probabilities: np.ndarray, known: tuple[str, ...], mix: float, nms_iou: float
+) -> Detections:
     """Mix in `(N, len(known))` probabilities p.
 
     A score s becomes s (1 - mix + mix p). Where another class is likelier, the box is added under it with s mix p.
     """
-    own = class_places(found.classes, known)[found.labels]
-    rows, top = np.arange(len(found)), beliefs.argmax(1)
-    scores = np.where(own >= 0, found.scores * (1 - mix + mix * beliefs[rows, own]), found.scores)
-    others = class_places(known, found.classes)[top]
-    added = Detections(found.boxes, found.scores * mix * beliefs[rows, top], others, found.classes)
+    own = class_places(detections.classes, known)[detections.labels]
+    rows, top = np.arange(len(detections)), probabilities.argmax(1)
+    scores = np.where(own >= 0, detections.scores * (1 - mix + mix * probabilities[rows, own]), detections.scores)
+    others = class_places(known, detections.classes)[top]
+    added = Detections(detections.boxes, detections.scores * mix * probabilities[rows, top], others, detections.classes)
     parts = [
-        Detections(found.boxes, scores, found.labels, found.classes),
+        Detections(detections.boxes, scores, detections.labels, detections.classes),
         added[(own >= 0) & (own != top) & (others >= 0)],
     ]
-    pooled = best_first(concatenate(parts, found.classes))
+    pooled = best_first(concatenate(parts, detections.classes))
     return pooled[nms(pooled.boxes, pooled.labels, nms_iou, len(pooled))]

@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.resize import PAD_MULTIPLE, Shape, rescale_boxes
-from sora_det.common.spec import MAX_SIZE, ModelSpec
-from sora_det.inference.ensemble import best_first, concatenate, joint_classes
-from sora_det.inference.merging import Merger
-from sora_det.inference.pixels import Source, as_reader, as_readers, read_window
-from sora_det.inference.runtime import Runtime, WeightsSource, open_runtimes
-from sora_det.inference.stages import batched, ordered_map
-from sora_det.inference.tiling import MIN_TILE, Window, loses_small_objects, plan_windows
-from sora_det.inference.views import Viewer
-from sora_det.inference.windows import Band, WindowReader
+from sora_det.common.limits import MAX_SIZE
+from sora_det.common.pipeline import batched, ordered_map
+from sora_det.geometry.detections import Detections, best_first, concatenate
+from sora_det.geometry.resize import PAD_MULTIPLE, Shape, rescale_boxes
+from sora_det.inference.fusion import joint_classes
+from sora_det.inference.inputs import ImageInput, as_reader, as_readers, read_window
+from sora_det.inference.runtimes.loading import Runtime, WeightsSource, open_runtimes
+from sora_det.inference.tiling.grid import MIN_TILE, Window, loses_small_objects, plan_windows
+from sora_det.inference.tiling.merging import Merger
+from sora_det.inference.tiling.windows import Band, WindowReader
+from sora_det.inference.tta import MultiView
+from sora_det.weights.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from sora_det.models.network import Network
+    from sora_det.models.detectors.network import Network
 
 MIN_VOTE = 0.05
 """Where several views vote on a score, boxes down to this take part even if `conf` is higher."""
@@ -112,7 +113,7 @@ class Detector:
 
             rescorer = Rescorer(classifier, self.classes, self._lead.spec.nms_iou, self.device, precision)
         members = [(runtime, each / self.size) for runtime, each in zip(runtimes, sizes, strict=True)]
-        self._viewer: Viewer = Viewer(members, self.classes, bool(tta), rescorer)
+        self._views: MultiView = MultiView(members, self.classes, bool(tta), rescorer)
 
     @classmethod
     def from_network(
@@ -125,7 +126,7 @@ class Detector:
         **options: Any,
     ) -> Detector:
         """A detector on a copy of a network that is already built, fused or not. The options are the constructor's."""
-        from sora_det.inference.torch_runtime import TorchRuntime
+        from sora_det.inference.runtimes.torch_runtime import TorchRuntime
 
         return cls(TorchRuntime(copy.deepcopy(network), spec, device, precision), precision=precision, **options)
 
@@ -136,17 +137,17 @@ class Detector:
         return other
 
     @overload
-    def __call__(self, source: Source) -> Detections: ...
+    def __call__(self, source: ImageInput) -> Detections: ...
     @overload
     def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
     def __call__(self, source: Any) -> Detections | list[Detections]:
         """The objects in a path, an RGB array, a PIL image or a `WindowReader`; for a list of them, a list."""
         if isinstance(source, list | tuple):
             return list(self.stream(source))
-        [found] = self.stream([source])
-        return found
+        [detections] = self.stream([source])
+        return detections
 
-    def stream(self, sources: Iterable[Source]) -> Iterator[Detections]:
+    def stream(self, sources: Iterable[ImageInput]) -> Iterator[Detections]:
         """One result per source, in order, while the next few are read and run.
 
         `sources` is drawn from in the caller's thread. An array or reader is finished with before the next source
@@ -157,7 +158,7 @@ class Detector:
         readers = as_readers(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
         return self._images(job for reader in readers for job in _jobs(reader, self._plan(reader.shape)))
 
-    def scan(self, source: Source, start: int = 0) -> Iterator[Band]:
+    def scan(self, source: ImageInput, start: int = 0) -> Iterator[Band]:
         """A huge image band by band, from the top, so that results can be saved and progress shown on the way.
 
         To go on after a stop, pass the last saved `Band.done` as `start`, with the same options. The bands that
@@ -174,9 +175,9 @@ class Detector:
             return
         # The boxes that were waiting at the stop come back by running the windows that reach down to near it.
         jobs = _jobs(reader, windows, skip_above=tops[start] - _RESUME_ROWS)
-        for done, (found, _) in enumerate(self._bands(jobs), 1):
+        for done, (detections, _) in enumerate(self._bands(jobs), 1):
             if done > start:
-                yield Band(found, done, len(tops))
+                yield Band(detections, done, len(tops))
 
     def _plan(self, shape: Shape) -> list[Window]:
         scale = min(1, self._usual_size / (self._lead.spec.preprocessing.source_size or 1))
@@ -185,8 +186,8 @@ class Detector:
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []
-        for found, is_last in self._bands(jobs):
-            bands.append(found)
+        for detections, is_last in self._bands(jobs):
+            bands.append(detections)
             if is_last:
                 yield best_first(concatenate(bands, self.classes))[: self._max_detections]
                 bands = []
@@ -194,29 +195,29 @@ class Detector:
     def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:
         """What is finished after each row of windows, and whether that row is its image's last."""
         batches = batched(jobs, _kind, lambda job: self._batch or self._lead.batch_size(job.window.shape))
-        for results in ordered_map(self._look, batches, self._lead.lanes, self._lead.enter_lane):
-            for (windows, place, _), found in results:
+        for results in ordered_map(self._detect_batch, batches, self._lead.streams, self._lead.enter_stream):
+            for (windows, place, _), detections in results:
                 following = windows[place + 1].top if place + 1 < len(windows) else math.inf
                 if len(windows) > 1:
                     if place == 0:
                         merger = Merger(windows, self.classes)
-                    merger.add(windows[place], found)
+                    merger.add(windows[place], detections)
                     if following == windows[place].top:
                         continue
-                    found = merger.finish(following)
-                yield found[found.scores > self._conf], following == math.inf
+                    detections = merger.finish(following)
+                yield detections[detections.scores > self._conf], following == math.inf
 
-    def _look(self, jobs: list[_Job]) -> list[tuple[_Job, Detections]]:
+    def _detect_batch(self, jobs: list[_Job]) -> list[tuple[_Job, Detections]]:
         window, images = jobs[0].window, [job.pixels for job in jobs if job.pixels is not None]
         if not images:
             return [(job, Detections.empty(self.classes)) for job in jobs]
-        votes = self._viewer.votes or len(jobs[0].windows) > 1
-        results = self._viewer.look(
+        votes = self._views.votes or len(jobs[0].windows) > 1
+        results = self._views.detect(
             images, window.shape, min(self._conf, MIN_VOTE) if votes else self._conf, self._limit(window)
         )
         read, whole = images[0].shape[:2], (window.height, window.width)
-        results = [replace(found, boxes=rescale_boxes(found.boxes, read, whole)) for found in results]
-        return [(job._replace(pixels=None), found) for job, found in zip(jobs, results, strict=True)]
+        results = [replace(detections, boxes=rescale_boxes(detections.boxes, read, whole)) for detections in results]
+        return [(job._replace(pixels=None), detections) for job, detections in zip(jobs, results, strict=True)]
 
     def _limit(self, window: Window) -> int:
         """The weights' limit holds for a square of side `size`; a larger tile gets as many boxes per pixel."""

@@ -11,10 +11,10 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import CRSError
 from rasterio.warp import transform
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.evaluation.results import coco_records
-from sora_det.inference.rasters import Raster
+from sora_det.geometry.detections import Detections
+from sora_det.media.rasters import Raster
 
 _DECIMALS = 8  # about 1 mm
 _RING_XY = [0, 1, 0, 3, 2, 3, 2, 1, 0, 1]

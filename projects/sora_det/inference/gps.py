@@ -11,7 +11,7 @@ import msgspec
 from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ExifTags import GPS, IFD
 
-from sora_det.common.image_headers import read_header
+from sora_det.media.image_headers import read_header
 
 # `Image.open` would refuse the largest photos, although no pixel is decoded here.
 _OPENERS: dict[str, Any] = {

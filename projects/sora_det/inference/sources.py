@@ -16,20 +16,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.image_headers import read_header
-from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES, read_image, turn_upright
 from sora_det.common.limits import MAX_PIXELS
 from sora_det.common.reading import open_file
+from sora_det.media.image_headers import read_header
+from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES, read_image, turn_upright
+from sora_det.media.locations import identity, is_address, printable, public_name
 
 if TYPE_CHECKING:
-    from sora_det.inference.rasters import Raster
+    from sora_det.media.rasters import Raster
 
 VIDEO_SUFFIXES = frozenset(
     {".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm"}
 )
 
 _UNREAD_SUFFIXES = frozenset({".avif", ".dng", ".ecw", ".gif", ".heic", ".jp2", ".mxf", ".sid", ".vrt", ".wmv"})
-_ADDRESS = re.compile(r"([a-zA-Z][a-zA-Z0-9+]+://)([^?#]*)(.*)", re.DOTALL)
 _MAX_NAME_BYTES = 200
 _log = logging.getLogger("sora_det")
 
@@ -65,7 +65,7 @@ def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndar
     orientation = tiff_orientation(path)
     if orientation is None:
         return read_image(path)
-    from sora_det.inference.rasters import Raster
+    from sora_det.media.rasters import Raster
 
     raster = Raster(path, bands)
     if orientation == 1:
@@ -83,30 +83,6 @@ def tiff_orientation(path: str | Path) -> int | None:
     except (OSError, UserError, ValueError):
         return None
     return header.orientation if header.format == "TIFF" else None
-
-
-def is_address(location: str) -> bool:
-    return _ADDRESS.match(location) is not None
-
-
-def identity(location: str) -> str:
-    """The same however a source is named. A link to a file is a source of its own, with results under its name."""
-    folder, name = os.path.split(location)
-    return location if is_address(location) else os.path.join(os.path.realpath(folder), name)
-
-
-def public_name(location: str | Path) -> str:
-    """A source as messages and results show it: an address without its password and query, which may hold a key."""
-    if address := _ADDRESS.match(str(location)):
-        scheme, place, query = address.groups()
-        # An @ after ? or # leaves open which side of it is the secret.
-        return printable(scheme + ("" if "@" in query else place.rpartition("@")[2]))
-    return printable(str(location))
-
-
-def printable(text: str) -> str:
-    """Text with a file name in it, fit to be written as UTF-8."""
-    return os.fsencode(text).decode(errors="replace")
 
 
 def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str]]:

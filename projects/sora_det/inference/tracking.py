@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from sora_det.common.boxes import area
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.nms import nms
+from sora_det.geometry.boxes import area
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.nms import nms
 
 NO_TRACK = -1
 _SAME_OBJECT_IOU = 0.5
@@ -41,7 +41,7 @@ class Tracker:
             iou=BIoU(0.3),
         )
 
-    def update(self, found: Detections, image: np.ndarray) -> np.ndarray:
+    def update(self, detections: Detections, image: np.ndarray) -> np.ndarray:
         """int64 `(N,)`: each object's id from 1, or `NO_TRACK`.
 
         A new object gets its id in its third frame, or at once in the video's first. Classes play no part, so an
@@ -49,16 +49,16 @@ class Tracker:
         """
         from supervision import Detections as Observations
 
-        boxes = found.boxes.astype(np.float64)
-        rows = nms(boxes, np.zeros(len(found), np.int64), _SAME_OBJECT_IOU, len(found))
+        boxes = detections.boxes.astype(np.float64)
+        rows = nms(boxes, np.zeros(len(detections), np.int64), _SAME_OBJECT_IOU, len(detections))
         rows = rows[area(boxes[rows]) > 0]
         # The tracker multiplies overlap by confidence, which would keep faint objects from ever matching.
-        confidence = (1 + found.scores[rows].astype(np.float64)) / 2
+        confidence = (1 + detections.scores[rows].astype(np.float64)) / 2
         observed = Observations(boxes[rows], confidence=confidence, data={"row": rows})
         assert self._tracker.cmc is not None
         self._tracker.cmc.downscale = max(1, max(image.shape[:2]) // _MOTION_SIDE)
         tracked = self._tracker.update(observed, image)
-        ids = np.full(len(found), NO_TRACK)
+        ids = np.full(len(detections), NO_TRACK)
         if len(tracked) and tracked.tracker_id is not None:
             ids[np.asarray(tracked.data["row"], int)] = np.where(
                 tracked.tracker_id < 0, NO_TRACK, tracked.tracker_id + 1

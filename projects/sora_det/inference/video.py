@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sora_det.common.detections import Detections
+from sora_det.common.background import read_ahead, until_error
 from sora_det.common.errors import UserError
-from sora_det.inference.background import read_ahead, until_error
+from sora_det.geometry.detections import Detections
 from sora_det.inference.tracking import Tracker
-from sora_det.inference.video_files import Video
+from sora_det.media.video import Video
 
 if TYPE_CHECKING:
     from sora_det.inference.detector import Detector
 
-Picture = tuple[int, float, np.ndarray]
+DecodedFrame = tuple[int, float, np.ndarray]
 
 
 class Frame(NamedTuple):
@@ -57,23 +57,23 @@ def detect_frames(
         closing(read_ahead(until_error(video.frames(every), errors))) as pictures,
         closing(_detect(detector, pictures, known)) as results,
     ):
-        for (number, time, image), found in results:
-            yield Frame(number, time, image, found, tracker.update(found, image) if tracker else None)
+        for (number, time, image), detections in results:
+            yield Frame(number, time, image, detections, tracker.update(detections, image) if tracker else None)
     if errors:
         raise errors[0]
 
 
 def _detect(
-    detector: Detector, pictures: Iterator[Picture], known: Iterable[Detections]
-) -> Generator[tuple[Picture, Detections], None, None]:
-    for found, picture in zip(known, pictures, strict=False):
-        yield picture, found
-    waiting: deque[Picture] = deque()
+    detector: Detector, pictures: Iterator[DecodedFrame], known: Iterable[Detections]
+) -> Generator[tuple[DecodedFrame, Detections], None, None]:
+    for detections, picture in zip(known, pictures, strict=False):
+        yield picture, detections
+    waiting: deque[DecodedFrame] = deque()
 
     def images() -> Iterator[np.ndarray]:
         for picture in pictures:
             waiting.append(picture)
             yield picture[2]
 
-    for found in detector.stream(images()):
-        yield waiting.popleft(), found
+    for detections in detector.stream(images()):
+        yield waiting.popleft(), detections

@@ -1,1 +1,1 @@
-"""The networks, their loss and their weights, in plain PyTorch."""
+"""The networks and their losses, in plain PyTorch."""

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from sora_det.models.assigner import PairListAssigner
-from sora_det.models.backbones import SORABackbone, YOLOv9Backbone
-from sora_det.models.head import DFLHead
-from sora_det.models.loss import TaskAlignedLoss
-from sora_det.models.necks import SBFPN, YOLOv9Neck
-from sora_det.models.network import Network, OneStageNetwork
-from sora_det.models.pgi import PGI
+from sora_det.models.backbones.gelan import SORABackbone, YOLOv9Backbone
+from sora_det.models.detectors.network import Network
+from sora_det.models.detectors.one_stage import OneStageNetwork
+from sora_det.models.heads.dfl import DFLHead
+from sora_det.models.losses.assigner import PairListAssigner
+from sora_det.models.losses.task_aligned import TaskAlignedLoss
+from sora_det.models.necks.pgi import PGI
+from sora_det.models.necks.pyramid import SBFPN, YOLOv9Neck
 from sora_det.models.recompute import recompute_blocks
 
 PARTS: dict[str, type[nn.Module]] = {
@@ -75,7 +76,7 @@ def _one_stage(
 
 
 def _two_stage(num_classes: int, backbone: Mapping[str, Any], neck: Mapping[str, Any], **heads: Any) -> Network:
-    from sora_det.models.two_stage import TwoStageNetwork
+    from sora_det.models.detectors.two_stage import TwoStageNetwork
 
     return TwoStageNetwork(num_classes, *_features(backbone, neck), **heads)
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sora_det.models.detectors.network import Network
 from sora_det.models.fusion import fuse
-from sora_det.models.network import Network
 
 _aten = torch.ops.aten
 _LEFT_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1}

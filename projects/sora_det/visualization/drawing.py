@@ -11,8 +11,8 @@ import colorsys
 import cv2
 import numpy as np
 
-from sora_det.common.boxes import clip
-from sora_det.common.detections import Detections
+from sora_det.geometry.boxes import clip
+from sora_det.geometry.detections import Detections
 from sora_det.visualization.lettering import line_mask
 
 Colour = tuple[int, int, int]

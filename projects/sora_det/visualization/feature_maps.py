@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from sora_det.common.errors import UserError
-from sora_det.common.resize import PAD_VALUE, Shape, fitted_shape, padded_shape, resize
-from sora_det.models.network import Network
+from sora_det.geometry.resize import PAD_VALUE, Shape, fitted_shape, padded_shape, resize
+from sora_det.models.detectors.network import Network
 
 _PERCENTILES = (1, 99.8)
 _OPACITY = 0.75

@@ -10,12 +10,12 @@ from typing import Any
 import cv2
 import numpy as np
 
-from sora_det.common.boxes import clip, to_xywh
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
 from sora_det.datasets.annotations import Split
-from sora_det.evaluation.columns import Found
+from sora_det.evaluation.columns import DetectionRows
 from sora_det.evaluation.mistakes import Mistakes
+from sora_det.geometry.boxes import clip, to_xywh
+from sora_det.media.images import read_image
 
 PICTURES = 6
 MOST_BOXES = 1000  # of one kind in one picture
@@ -46,10 +46,11 @@ def worst_pictures(split: Split, mistakes: Mistakes) -> list[dict[str, Any]]:
     return pictures
 
 
-def busiest_pictures(split: Split, found: Found) -> list[dict[str, Any]]:
+def busiest_pictures(split: Split, detections: DetectionRows) -> list[dict[str, Any]]:
     """The images with the most detections."""
     return [
-        _picture(split, image, {"found": _marks(split, found, image)}) for image in _leaders(np.bincount(found.images))
+        _picture(split, image, {"found": _marks(split, detections, image)})
+        for image in _leaders(np.bincount(detections.images))
     ]
 
 
@@ -57,8 +58,8 @@ def _leaders(counts: np.ndarray) -> list[int]:
     return [image for image in np.argsort(-counts, kind="stable")[:PICTURES].tolist() if counts[image]]
 
 
-def _marks(split: Split, found: Found, image: int) -> Marks:
-    own = found[found.images == image]
+def _marks(split: Split, detections: DetectionRows, image: int) -> Marks:
+    own = detections[detections.images == image]
     return own.boxes, [f"{split.classes[n]} {score:.2f}" for n, score in zip(own.labels, own.scores, strict=True)]
 
 

@@ -11,12 +11,12 @@ import jinja2
 import numpy as np
 
 from sora_det import __version__
-from sora_det.common.detections import Detections
 from sora_det.common.files import write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
-from sora_det.evaluation.columns import gather_found
+from sora_det.evaluation.columns import gather_detections
 from sora_det.evaluation.mistakes import Mistakes, find_mistakes
 from sora_det.evaluation.scores import SIZE_LABELS, Scores, cells
+from sora_det.geometry.detections import Detections
 from sora_det.visualization import charts, gallery
 
 _UNSCORED_CONFIDENCE = 0.25
@@ -87,13 +87,13 @@ def _judged(split: Split, detections: Sequence[Detections], scores: Scores) -> d
 
 
 def _unjudged(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
-    found, _ = gather_found(split, detections)
-    found = found[(found.scores >= _UNSCORED_CONFIDENCE) & (found.labels != NO_CLASS)]
-    counts = np.bincount(found.labels, minlength=len(split.classes)).tolist()
+    predictions, _ = gather_detections(split, detections)
+    predictions = predictions[(predictions.scores >= _UNSCORED_CONFIDENCE) & (predictions.labels != NO_CLASS)]
+    counts = np.bincount(predictions.labels, minlength=len(split.classes)).tolist()
     return {
         "confidence": _UNSCORED_CONFIDENCE,
         "detected": dict(zip(split.classes, counts, strict=True)),
-        "pictures": gallery.busiest_pictures(split, found),
+        "pictures": gallery.busiest_pictures(split, predictions),
     }
 
 

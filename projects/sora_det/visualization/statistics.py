@@ -13,12 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from sora_det.common.detections import Detections
 from sora_det.common.files import atomic_path
-from sora_det.common.images import write_jpeg
 from sora_det.common.names import one_line
 from sora_det.datasets.inspection import LEAST_SIDE
 from sora_det.datasets.objects import Objects
+from sora_det.geometry.detections import Detections
+from sora_det.media.images import write_jpeg
 from sora_det.visualization.drawing import draw_detections
 
 _MOST_CLASSES = 40

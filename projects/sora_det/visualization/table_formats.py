@@ -160,7 +160,7 @@ def _csv_cell(cell: Cell) -> Cell:
 def _markdown_text(text: str) -> str:
     """Every dialect reads a character reference as text. An underscore inside a word needs none."""
     special = r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
-    return re.sub(special, lambda found: f"&#{ord(found[0])};", one_line(text))
+    return re.sub(special, lambda detections: f"&#{ord(detections[0])};", one_line(text))
 
 
 def _latex_text(text: str) -> str:

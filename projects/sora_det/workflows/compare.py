@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import free_name
-from sora_det.common.images import read_image, write_jpeg
 from sora_det.common.progress import progress
-from sora_det.common.resize import fitted_shape, rescale_boxes, resize
-from sora_det.common.spec import BUNDLED, weights_path
 from sora_det.datasets.annotations import class_places
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.resize import fitted_shape, rescale_boxes, resize
 from sora_det.inference.detector import Detector
-from sora_det.inference.ensemble import joint_classes
-from sora_det.inference.exported import export_file
+from sora_det.inference.fusion import joint_classes
 from sora_det.inference.sources import DRAWING_MARK, find_sources
+from sora_det.media.images import read_image, write_jpeg
+from sora_det.models.detectors.network import Network
 from sora_det.models.fusion import fuse
-from sora_det.models.network import Network
-from sora_det.models.weights import load_weights
 from sora_det.visualization.drawing import draw_detections
 from sora_det.visualization.feature_maps import activations, heat_map
 from sora_det.visualization.panels import Panel, sheet, wrapped
+from sora_det.weights.exports import export_file
+from sora_det.weights.files import load_weights
+from sora_det.weights.spec import BUNDLED, weights_path
 from sora_det.workflows.naming import model_name
 
 logger = logging.getLogger("sora_det")
@@ -84,15 +84,15 @@ def compare(
     results = []
     for source in progress(sources, "Comparing"):
         image = read_image(source.location)
-        found = dict(zip(names, (_relabel(detector(image), classes) for detector in detectors), strict=True))
-        sheets = {"compared": _detections_sheet(image, found, sizes)}
+        detections = dict(zip(names, (_relabel(detector(image), classes) for detector in detectors), strict=True))
+        sheets = {"compared": _detections_sheet(image, detections, sizes)}
         if features:
             sheets["features"] = _features_sheet(image, list(zip(names, networks, sizes, strict=True)), features)
         # With the mark, a sheet is never taken for a source, and so never replaces one.
         files = [folder / f"{source.name}.{kind}{DRAWING_MARK}.jpg" for kind in sheets]
         for path, pixels in zip(files, sheets.values(), strict=True):
             write_jpeg(path, pixels)
-        results.append(Comparison(source.file_name, {name: len(each) for name, each in found.items()}, files))
+        results.append(Comparison(source.file_name, {name: len(each) for name, each in detections.items()}, files))
     logger.info("The pictures are in %s.", folder)
     return results
 
@@ -115,12 +115,12 @@ def _network(path: Path, device: str) -> Network:
     return fuse(load_weights(path).build(), in_place=True).to(device)
 
 
-def _relabel(found: Detections, classes: tuple[str, ...]) -> Detections:
+def _relabel(detections: Detections, classes: tuple[str, ...]) -> Detections:
     """So that a class has one colour in every panel, whatever its place in each model."""
-    return replace(found, labels=class_places(found.classes, classes)[found.labels], classes=classes)
+    return replace(detections, labels=class_places(detections.classes, classes)[detections.labels], classes=classes)
 
 
-def _detections_sheet(image: np.ndarray, found: dict[str, Detections], sizes: Sequence[int]) -> np.ndarray:
+def _detections_sheet(image: np.ndarray, detections: dict[str, Detections], sizes: Sequence[int]) -> np.ndarray:
     """Boxes are drawn after resizing, so that their lines stay whole."""
     shape = image.shape[0], image.shape[1]
     shown = fitted_shape(shape, int(np.clip(max(shape), *_DRAWING_SIDES)))
@@ -131,7 +131,7 @@ def _detections_sheet(image: np.ndarray, found: dict[str, Detections], sizes: Se
             f" at {size} px: {len(each):,} object{'s' * (len(each) != 1)}",
             draw_detections(picture, replace(each, boxes=rescale_boxes(each.boxes, shape, shown))),
         )
-        for (name, each), size in zip(found.items(), sizes, strict=True)
+        for (name, each), size in zip(detections.items(), sizes, strict=True)
     ]
     return sheet(wrapped(panels))
 

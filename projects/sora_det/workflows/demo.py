@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from sora_det.common.files import free_name
-from sora_det.common.images import write_jpeg
 from sora_det.datasets.scenes import CLASSES, draw_scene, write_scenes
-from sora_det.engine.checkpoints import BEST
-from sora_det.engine.reporting import REPORT
+from sora_det.engine.hooks.checkpoints import BEST
+from sora_det.engine.hooks.reporting import REPORT
+from sora_det.media.images import write_jpeg
 from sora_det.workflows.predict import predict
 from sora_det.workflows.test import test
 from sora_det.workflows.train import train

@@ -24,13 +24,13 @@ from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import Dataset, check_images
-from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
-from sora_det.engine.config import load_config, plain
-from sora_det.engine.settings import describe_run
+from sora_det.engine.config import load_config
+from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
+from sora_det.engine.settings import describe_run, plain
 from sora_det.evaluation.papers import PaperRow
 from sora_det.evaluation.record import FILE_NAME, boxes_to_keep
 from sora_det.models.precision import choose_device
-from sora_det.models.weights import load_checkpoint
+from sora_det.weights.files import load_checkpoint
 from sora_det.workflows.test import test
 from sora_det.workflows.train import train
 

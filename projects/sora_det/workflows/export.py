@@ -12,20 +12,20 @@ import msgspec
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image
+from sora_det.common.limits import MAX_SIZE
 from sora_det.common.progress import progress
-from sora_det.common.resize import PAD_MULTIPLE, Shape, fitted_shape, resize
-from sora_det.common.spec import MAX_SIZE
 from sora_det.compat.telemetry import require
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.deploy.saving import destination, save
 from sora_det.evaluation.protocols import detection_cap, score
 from sora_det.evaluation.scores import Scores
+from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape, resize
 from sora_det.inference.detector import MAX_BATCH, Detector
-from sora_det.inference.exported import Export
-from sora_det.inference.runtime import Model, load_model
-from sora_det.inference.runtime_names import TARGETS
+from sora_det.inference.runtimes.loading import Model, load_model
+from sora_det.inference.runtimes.table import TARGETS
+from sora_det.media.images import read_image
+from sora_det.weights.exports import Export
 from sora_det.workflows.test import MIN_SCORE, check_classes
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from sora_det.datasets.annotations import Split
 from sora_det.datasets.crops import Cropping
 from sora_det.datasets.objects import Objects
 from sora_det.datasets.scale import choose_side, choose_size
-from sora_det.engine.config import dotted, plain
-from sora_det.models.weights import load_weights
+from sora_det.engine.settings import dotted, plain
+from sora_det.weights.files import load_weights
 
 SIZE = "model.size"
 SIDE = "train_dataloader.dataset.crops.side"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from sora_det.inference.exported import export_file
-from sora_det.inference.runtime import load_model, measure_model
+from sora_det.inference.runtimes.loading import load_model, measure_model
+from sora_det.weights.exports import export_file
 
 
 def describe(source: str | Path | None = None) -> dict[str, Any]:

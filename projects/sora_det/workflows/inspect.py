@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.names import aligned
 from sora_det.datasets.annotations import Split
@@ -18,6 +17,7 @@ from sora_det.datasets.image_checks import image_faults
 from sora_det.datasets.inspection import Problem, count, repeated_images, size_advice, split_problems
 from sora_det.datasets.objects import Objects
 from sora_det.datasets.training import Augmentation, Draw, TrainingSet
+from sora_det.geometry.detections import Detections
 from sora_det.visualization.statistics import draw_sheet, plot_classes, plot_sizes
 
 _SHEET_SAMPLES = 9

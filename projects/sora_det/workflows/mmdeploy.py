@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
-from sora_det.common.images import read_image, write_jpeg
-from sora_det.common.resize import PAD_MULTIPLE
 from sora_det.compat.telemetry import import_silently, require
 from sora_det.deploy.check import compare_end_to_end
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
-from sora_det.inference.exported import export_file
-from sora_det.inference.onnx_runtime import CUDA
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.resize import PAD_MULTIPLE
+from sora_det.inference.runtimes.onnx_runtime import CUDA
+from sora_det.media.images import read_image, write_jpeg
 from sora_det.models.precision import choose_device
-from sora_det.models.weights import Weights, load_weights
 from sora_det.visualization.drawing import draw_detections
+from sora_det.weights.exports import export_file
+from sora_det.weights.files import Weights, load_weights
 from sora_det.workflows.test import SHOWN_SCORE
 
 logger = logging.getLogger("sora_det")
@@ -164,9 +164,9 @@ def _check_and_draw(
         batch = converted.data_preprocessor(data)
         [sample] = converted(**batch)
         rows = sample.pred_instances.cpu().numpy()
-        found = Detections(rows.bboxes, rows.scores, rows.labels, weights.spec.classes)
+        detections = Detections(rows.bboxes, rows.scores, rows.labels, weights.spec.classes)
         seen = batch["inputs"].cpu(), sample.img_shape, sample.ori_shape
-        wanted, difference = compare_end_to_end(original, weights.spec, *seen, found, **options)
+        wanted, difference = compare_end_to_end(original, weights.spec, *seen, detections, **options)
         summary = f"{difference.pixels:.2g} px and {difference.score:.2g} in score"
         if is_float32 and not difference.is_small:
             raise UserError(f"The converted model differs from {weights.path} by {summary}, and was not written.")
@@ -174,4 +174,4 @@ def _check_and_draw(
             logger.info("The converted model is within %s of the original.", summary)
         else:
             logger.warning("The original finds nothing in an image, so that checks no box. Add one with --test-img.")
-    return [draw_detections(picture, each[each.scores >= SHOWN_SCORE]) for each in (found, wanted)]
+    return [draw_detections(picture, each[each.scores >= SHOWN_SCORE]) for each in (detections, wanted)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from sora_det.inference.exported import export_file
+from sora_det.weights.exports import export_file
 
 
 def model_name(path: Path) -> str:

@@ -16,20 +16,20 @@ from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_WEIGHTS_BYTES
 from sora_det.common.names import one_line
 from sora_det.common.reading import read_file
-from sora_det.common.spec import weights_path
 from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
 from sora_det.evaluation.results import PREDICTIONS, json_list
-from sora_det.inference import writers
-from sora_det.inference.exported import export_file
-from sora_det.inference.formats import FORMATS
-from sora_det.inference.job import Job, Task, mapped_raster
-from sora_det.inference.journal import Journal, digest
-from sora_det.inference.ranks import Share, rank_and_count
-from sora_det.inference.results_folder import ResultsFolder
 from sora_det.inference.sources import Source, find_sources, tiff_orientation
-from sora_det.inference.summary import Summary, summarise
 from sora_det.inference.tracking import check_tracker
-from sora_det.inference.workload import estimate_passes
+from sora_det.outputs import writers
+from sora_det.outputs.formats import FORMATS
+from sora_det.outputs.journal import Journal, digest
+from sora_det.outputs.results_folder import ResultsFolder
+from sora_det.outputs.summary import Summary, summarise
+from sora_det.weights.exports import export_file
+from sora_det.weights.spec import weights_path
+from sora_det.workflows.prediction.job import Job, Task, mapped_raster
+from sora_det.workflows.prediction.ranks import Share, rank_and_count
+from sora_det.workflows.prediction.workload import estimate_passes
 
 Location = str | Path
 _log = logging.getLogger("sora_det")

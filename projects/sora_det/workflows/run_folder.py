@@ -18,9 +18,9 @@ from mmengine.dist import all_gather_object, is_main_process
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import free_name, write_file
-from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
-from sora_det.engine.reporting import HISTORY
-from sora_det.models.weights import load_checkpoint
+from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
+from sora_det.engine.hooks.reporting import HISTORY
+from sora_det.weights.files import load_checkpoint
 
 logger = logging.getLogger("sora_det")
 

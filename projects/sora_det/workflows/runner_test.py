@@ -17,8 +17,8 @@ from sora_det.engine.parallel import unwrap
 from sora_det.engine.session import build_runner, console, processes
 from sora_det.evaluation.results import PREDICTIONS
 from sora_det.evaluation.scores import Scores
-from sora_det.models.weights import load_weights
-from sora_det.workflows.test import check_classes, conclude, output_folder
+from sora_det.weights.files import load_weights
+from sora_det.workflows.test import check_classes, output_folder, write_test_outputs
 
 
 def test_with_runner(
@@ -72,7 +72,7 @@ def test_with_runner(
         if not is_main_process():
             return None
     used = {"tile": "off", **{key: value for key, value in cfg.default_hooks.deploy.items() if key != "type"}}
-    conclude(
+    write_test_outputs(
         *(folder, members, unwrap(runner.model).deployed, used, metric.split, metric.detections, metric.scores),
         name=name,
         command=command,

@@ -9,23 +9,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sora_det.common.detections import Detections
 from sora_det.common.errors import UserError
 from sora_det.common.files import free_name
-from sora_det.common.images import read_image, write_jpeg
+from sora_det.common.names import normalise_name
 from sora_det.common.progress import progress
-from sora_det.common.spec import BUNDLED
-from sora_det.datasets.annotations import Split, fold
+from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.deploy.conversions import for_runtime
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.record import FILE_NAME, boxes_to_keep, read_record, write_record
 from sora_det.evaluation.results import write_results
 from sora_det.evaluation.scores import Scores
+from sora_det.geometry.detections import Detections
 from sora_det.inference.detector import Detector
-from sora_det.inference.exported import Export
-from sora_det.inference.runtime import Model, load_model, measure_model
+from sora_det.inference.runtimes.loading import Model, load_model, measure_model
+from sora_det.media.images import read_image, write_jpeg
 from sora_det.visualization.report import write_report
+from sora_det.weights.exports import Export
+from sora_det.weights.spec import BUNDLED
 from sora_det.workflows.naming import model_name
 
 logger = logging.getLogger("sora_det")
@@ -60,7 +61,7 @@ def test(
     detector = Detector(members, **options)
     detections = list(progress(detector.stream(chosen.paths), "Detecting", total=len(chosen)))
     scores = score(chosen, detections, protocol) if chosen.labelled else None
-    conclude(
+    write_test_outputs(
         folder, members, detector, options, chosen, detections, scores, name=name, command=command, show_dir=show_dir
     )
     return scores
@@ -68,9 +69,9 @@ def test(
 
 def check_classes(members: Sequence[Model], split: Split) -> None:
     """Say before any image is read that weights and data have no class in common."""
-    wanted = {fold(name) for name in split.classes}
+    wanted = {normalise_name(name) for name in split.classes}
     for member in members:
-        if wanted and not wanted & {fold(name) for name in member.spec.classes}:
+        if wanted and not wanted & {normalise_name(name) for name in member.spec.classes}:
             raise UserError(
                 f"{member.path}: knows {', '.join(member.spec.classes)}, but the data has "
                 f"{', '.join(split.classes)}. Fine-tune it on this data first: sora-det train CONFIG --weights."
@@ -87,7 +88,7 @@ def output_folder(out: str | Path | None) -> Path:
     return out
 
 
-def conclude(
+def write_test_outputs(
     folder: Path,
     members: Sequence[Model],
     detector: Detector,
@@ -139,7 +140,7 @@ def _latency(detector: Detector, path: str) -> float:
 def _draw(folder: Path, split: Split, detections: Sequence[Detections]) -> None:
     from sora_det.visualization.drawing import draw_detections
 
-    for index, (path, found) in enumerate(zip(progress(split.paths, "Drawing"), detections, strict=True)):
+    for index, (path, predictions) in enumerate(zip(progress(split.paths, "Drawing"), detections, strict=True)):
         # The number keeps images of one name apart, and a drawing from ever replacing its source.
-        drawing = draw_detections(read_image(path), found[found.scores >= SHOWN_SCORE])
+        drawing = draw_detections(read_image(path), predictions[predictions.scores >= SHOWN_SCORE])
         write_jpeg(folder / f"{index:05d}_{Path(path).stem}.jpg", drawing)

@@ -17,17 +17,18 @@ from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
-from sora_det.common.spec import weights_path
 from sora_det.datasets.crops import Cropping
 from sora_det.datasets.dataset import Dataset, open_dataset
-from sora_det.engine.checkpoints import BEST, CHECKPOINT, LAST
-from sora_det.engine.config import DEFAULT_DATA, config_name, load_config, plain, set_data
+from sora_det.engine.config import DEFAULT_DATA, load_config, set_data
 from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
-from sora_det.engine.reporting import REPORT, ReportHook
+from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
+from sora_det.engine.hooks.reporting import REPORT, ReportHook
 from sora_det.engine.session import build_runner, building, console, processes
+from sora_det.engine.settings import config_name, plain
 from sora_det.engine.workers import stop_workers
-from sora_det.models.transfer import read_source
-from sora_det.models.weights import load_weights
+from sora_det.weights.files import load_weights
+from sora_det.weights.spec import weights_path
+from sora_det.weights.transfer import read_source
 from sora_det.workflows.fitting import SIDE, fitted_options, follow_weights
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, note_command, recall
 

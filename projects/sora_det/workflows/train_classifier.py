@@ -16,13 +16,13 @@ from torch.nn import functional as F
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
-from sora_det.common.images import read_image
+from sora_det.common.pipeline import ordered_map
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import open_dataset
-from sora_det.inference.stages import ordered_map
-from sora_det.models.classifier import CROP_SIZE, ClassifierSpec, CropClassifier, cut_crops
+from sora_det.media.images import read_image
 from sora_det.models.precision import choose_device, fast_dtype
+from sora_det.weights.classifier import CROP_SIZE, ClassifierSpec, CropClassifier, cut_crops
 
 MAX_CROPS = 100_000
 """Crops are held in memory, 15 kB each. Beyond this many, the commonest classes are sampled."""

@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-
-from sora_det import Detector
 from sora_det.common.spec import ModelSpec
-from sora_det.datasets.scenes import CLASSES, write_scenes
-from sora_det.models.build import build_network
 from sora_det.models.classifier import ClassifierSpec, CropClassifier
 from sora_det.models.weights import load_checkpoint, save_weights
+
+from sora_det import Detector
+from sora_det.datasets.scenes import CLASSES, write_scenes
+from sora_det.models.build import build_network
 from sora_det.workflows.export import export
 from sora_det.workflows.info import describe
 from sora_det.workflows.score import score_results

@@ -13,15 +13,16 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from sora_det.common.boxes import from_xywh
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES, MAX_COORDINATE, MAX_TEXT_BYTES
+from sora_det.common.names import normalise_name
 from sora_det.common.reading import read_file
-from sora_det.datasets.annotations import NO_CLASS, Kind, Split, fold
+from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.datasets.index_cache import Columns, cached_columns
 from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Tree, is_inner_folder, split_word, stem
 from sora_det.datasets.readers.layout import Layout, build_split, distinct_classes, rows_beyond
 from sora_det.datasets.readers.text import json_line, read_start
+from sora_det.geometry.boxes import from_xywh
 
 TITLE = "COCO JSON"
 SEADRONESSEE_CLASSES = ("swimmer", "boat", "jetski", "life_saving_appliances", "buoy")
@@ -83,7 +84,7 @@ def read(tree: Tree, found: list[str]) -> Layout:
     splits = [_read_split(tree, name, path) for name, path in zip(names, found, strict=True)]
     spellings: dict[str, str] = {}
     for split in sorted(splits, key=lambda split: not split.name.startswith("train")):
-        spellings |= {fold(name): name for name in split.classes if fold(name) not in spellings}
+        spellings |= {normalise_name(name): name for name in split.classes if normalise_name(name) not in spellings}
     classes = distinct_classes(list(spellings.values()), tree.root)
     if not classes:
         raise UserError(f"{found[0]}: lists no classes. Add them under `categories`.")
@@ -216,7 +217,7 @@ def _classes(categories: list[_Category], used: set[int]) -> tuple[dict[int, str
         name = str(category.name).strip()
         if category.supercategory == "none" and name in parents and category.id not in used:
             continue  # Roboflow lists the project itself as a category
-        if _REGION_NAME.fullmatch(fold(name)):
+        if _REGION_NAME.fullmatch(normalise_name(name)):
             labels[category.id] = NO_CLASS
         else:
             labels[category.id] = len(classes)

@@ -12,8 +12,8 @@ from functools import cached_property
 from itertools import chain
 
 from sora_det.common.errors import UserError
-from sora_det.common.images import DRAWING_MARK, IMAGE_SUFFIXES
-from sora_det.datasets.annotations import fold
+from sora_det.common.names import normalise_name
+from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES
 
 MAX_DEPTH = 8
 MAX_FOLDERS = 50_000
@@ -96,11 +96,11 @@ class Folder:
 
     @cached_property
     def _folded_folders(self) -> dict[str, str]:
-        return {fold(name): name for name in self.folders} | {name: name for name in self.folders}
+        return {normalise_name(name): name for name in self.folders} | {name: name for name in self.folders}
 
     def child(self, name: str) -> str | None:
         """The path of a folder in this one, whatever its letter case."""
-        found = self._folded_folders.get(name) or self._folded_folders.get(fold(name))
+        found = self._folded_folders.get(name) or self._folded_folders.get(normalise_name(name))
         return found and self.prefix + found
 
 
@@ -113,7 +113,7 @@ class Finder:
 
     @cached_property
     def _folded(self) -> dict[str, list[str]]:
-        return self._group(fold(stem(path)) for path in self._paths)
+        return self._group(normalise_name(stem(path)) for path in self._paths)
 
     def _group(self, keys: Iterable[str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
@@ -123,7 +123,7 @@ class Finder:
 
     def find(self, name: str, suffix: str = "") -> str | None:
         """`suffix` decides between files that differ in nothing else."""
-        found = self._exact.get(name) or self._folded.get(fold(name))
+        found = self._exact.get(name) or self._folded.get(normalise_name(name))
         if found is None:
             return None
         if len(found) > 1 and suffix:

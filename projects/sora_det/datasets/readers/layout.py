@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sora_det.common.boxes import area
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_BOXES, MAX_BOXES_PER_IMAGE, MAX_CLASSES, MAX_NAME_LETTERS
-from sora_det.common.names import for_terminal
-from sora_det.datasets.annotations import Split, fold, offsets_of
+from sora_det.common.names import for_terminal, normalise_name
+from sora_det.datasets.annotations import Split, offsets_of
 from sora_det.datasets.image_checks import header_shapes
 from sora_det.datasets.readers.folders import stem
+from sora_det.geometry.boxes import area
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ def distinct_classes(names: Sequence[str], source: str) -> tuple[str, ...]:
             raise UserError(f"{source}: the class {name[:40]!r}... has over {MAX_NAME_LETTERS:,} letters. Shorten it.")
         if name.encode(errors="ignore").decode() != name:
             raise UserError(f"{source}: the class {name!r} is not valid Unicode. Write its letters without escapes.")
-        if not name or fold(name) in classes:
+        if not name or normalise_name(name) in classes:
             fault = f"two classes are called {name!r}" if name else "a class has no name"
             raise UserError(f"{source}: {fault}. Give each class a name of its own.")
-        classes[fold(name)] = name
+        classes[normalise_name(name)] = name
     return tuple(classes.values())
 
 

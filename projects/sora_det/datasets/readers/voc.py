@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import Kind, Split, fold
+from sora_det.common.names import normalise_name
+from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.index_cache import cached_columns
 from sora_det.datasets.readers.folders import (
     IMAGE_FOLDER,
@@ -84,13 +85,15 @@ def read(tree: Tree, found: list[str]) -> Layout:
     first = tree.files(tree[found[0]], ".xml")[0]
     lists = list(filter(None, (class_list(tree[place]) for place in (found[0], _base(found[0]), tree.root))))
     if lists:
-        names = [name for _, name in read_lines(lists[0]) if fold(name).strip("_") not in ("background", "ignore")]
+        names = [
+            name for _, name in read_lines(lists[0]) if normalise_name(name).strip("_") not in ("background", "ignore")
+        ]
         format, classes = "voc", distinct_classes(names, lists[0])
     elif "<database>DIOR<" in read_start(first) or tree[found[0]].name.lower() == "horizontal bounding boxes":
         format, classes = "dior", DIOR_CLASSES
     else:
         splits = [_read_split(tree, name, parts, "voc", None) for name, parts in groups.items()]
-        spellings = {fold(name): name for split in reversed(splits) for name in split.classes}
+        spellings = {normalise_name(name): name for split in reversed(splits) for name in split.classes}
         classes = distinct_classes([spellings[key] for key in sorted(spellings)], found[0])
         if not classes:
             raise UserError(f"{found[0]}: its XML files hold no objects. List the classes in classes.txt beside them.")
@@ -167,10 +170,10 @@ def _read_split(tree: Tree, name: str, parts: list[_Part], format: str, classes:
     columns = cached_columns(f"voc-{name}", files, partial(read_files, files))
     names: list[str] = columns["names"].tolist()
     if classes is None:
-        classes = tuple({fold(each): each for each in reversed(names)}.values())
-    places = {fold(each): place for place, each in enumerate(classes)}
+        classes = tuple({normalise_name(each): each for each in reversed(names)}.values())
+    places = {normalise_name(each): place for place, each in enumerate(classes)}
     for index, each in enumerate(names):
-        if fold(each) not in places:
+        if normalise_name(each) not in places:
             file, place = locate_row(files, columns["counts"], int((columns["labels"] == index).argmax()))
             raise UserError(
                 f"{file}, line {line_of_object(file, place)}: the class {each!r} is not one of {', '.join(classes)}. "
@@ -187,7 +190,7 @@ def _read_split(tree: Tree, name: str, parts: list[_Part], format: str, classes:
         shapes=shapes,
         counts=counts_per_image(paired, columns["counts"]),
         boxes=columns["boxes"],
-        labels=np.array([places[fold(each)] for each in names], np.int64)[columns["labels"]],
+        labels=np.array([places[normalise_name(each)] for each in names], np.int64)[columns["labels"]],
         kinds=np.where(columns["difficult"], Kind.DIFFICULT, Kind.OBJECT),
         labelled=bool(files),
     )

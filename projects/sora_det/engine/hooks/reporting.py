@@ -1,0 +1,87 @@
+"""What a person sees of a run: a line per epoch, the history as data, and the report."""
+
+from __future__ import annotations
+
+import json
+import logging
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import master_only
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from sora_det.common.files import write_file
+from sora_det.engine.hooks.checkpoints import CHECKPOINT, fitness
+from sora_det.engine.metric import metric_of
+from sora_det.engine.parallel import unwrap
+
+HISTORY = "history.json"
+REPORT = "report.html"
+
+logger = logging.getLogger("sora_det")
+
+
+class ReportHook(Hook):
+    """Follows `TrainLoop`. The report shows the best validation since this process started."""
+
+    def __init__(self) -> None:
+        self._best: tuple[dict[str, float], Any, Any] | None = None
+        self._stale = False
+
+    @master_only
+    def after_epoch_end(self, runner: Runner) -> None:
+        history, metric = runner.train_loop.history, metric_of(runner.val_loop)
+        row, self._stale = history[-1], True
+        line = f"Epoch {runner.epoch}/{runner.max_epochs}: loss {row['loss']:.3f}"
+        if "AP" in row and metric is not None and (scores := metric.scores) is not None:
+            cap = f"{scores.max_detections} detections" if scores.max_detections else "no cap"
+            line += f", AP {row['AP']:.2f}, AP50 {row['AP50']:.2f} ({scores.protocol}, {cap})"
+            if self._best is None or fitness(row) >= fitness(self._best[0]):
+                self._best = row, metric.detections, scores
+        if runner.epoch < runner.max_epochs:
+            budget, spent = runner.train_loop.budget, 60 * row["minutes"]
+            left = max(0, budget.seconds - spent) if budget else spent * (runner.max_epochs / runner.epoch - 1)
+            line += f", {timedelta(seconds=round(left))} left"
+        logger.info(line)
+        self._write_history(runner)
+
+    def _write_history(self, runner: Runner) -> None:
+        write_file(Path(runner.work_dir, HISTORY), json.dumps(runner.train_loop.history, indent=1))
+
+    @master_only
+    def before_train(self, runner: Runner) -> None:
+        """A run may have been killed just after its checkpoint."""
+        if runner.train_loop.history:
+            self._write_history(runner)
+            report, checkpoint = (Path(runner.work_dir, name) for name in (REPORT, CHECKPOINT))
+            both = report.exists() and checkpoint.exists()
+            self._stale = not both or report.stat().st_mtime_ns < checkpoint.stat().st_mtime_ns
+
+    @master_only
+    def after_train(self, runner: Runner) -> None:
+        """Write the report, if an epoch has ended since the last one. A run that is cut short calls this too."""
+        if not self._stale:
+            return
+        from sora_det.visualization.report import write_report
+
+        self._stale = False
+        row, detections, scores = self._best or (None, None, None)
+        metric, loader = metric_of(runner.val_loop), runner.train_dataloader
+        facts = {
+            "Data": str(runner.cfg.get("train_dataloader", {}).get("dataset", {}).get("data_root", "")),
+            "Training images": str(len(loader.dataset.split)),
+            "Epochs": f"{len(runner.train_loop.history)} of {runner.max_epochs}",
+            "Input": f"{unwrap(runner.model).spec.preprocessing.size} px, batch {loader.batch_size}",
+            **({"Scores of": f"epoch {row['epoch']}"} if row else {}),
+        }
+        write_report(
+            Path(runner.work_dir, REPORT),
+            title=Path(runner.work_dir).name,
+            split=metric.split if metric else None,
+            detections=detections,
+            scores=scores,
+            history=runner.train_loop.history,
+            facts=facts,
+        )

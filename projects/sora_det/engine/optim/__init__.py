@@ -1,0 +1,1 @@
+"""The training step: optimisers, mixed precision, EMA and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Boxes and detections: overlap, NMS, transforms and resizing. Nothing here imports torch."""

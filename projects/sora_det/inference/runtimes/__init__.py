@@ -1,0 +1,1 @@
+"""Running one network: in PyTorch, ONNX Runtime or OpenVINO."""

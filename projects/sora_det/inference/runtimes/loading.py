@@ -1,0 +1,104 @@
+"""What `Detector` asks of whatever runs a network. Nothing here needs torch until PyTorch weights are opened."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.resize import Shape
+from sora_det.inference.runtimes.table import RUNTIMES
+from sora_det.weights.exports import Export, export_file, load_export
+from sora_det.weights.spec import BUNDLED, ModelSpec
+
+if TYPE_CHECKING:
+    from sora_det.weights.files import Weights
+
+Model: TypeAlias = "Weights | Export"
+WeightsSource: TypeAlias = "str | os.PathLike[str] | Model | Runtime | None"
+
+
+@runtime_checkable
+class Runtime(Protocol):
+    """One network on one device.
+
+    Attributes:
+        streams: how many threads should call `candidates` at once to keep the device busy.
+    """
+
+    spec: ModelSpec
+    device: str
+    streams: int
+
+    def enter_stream(self) -> None:
+        """Called once by each of those threads, before its first pass."""
+
+    def batch_size(self, shape: Shape) -> int:
+        """How many inputs of this shape are best run together."""
+
+    def candidates(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
+        """Each image's best `limit` detections above `min_score`, best first, before NMS.
+
+        The images are uint8 `(H, W, 3)`, RGB, and alike in shape. The runtime resizes them to `shape` and pads them.
+        Boxes are float32, in pixels of the resized image.
+        """
+
+
+def open_runtimes(
+    weights: WeightsSource | Sequence[WeightsSource],
+    device: str | None,
+    precision: str | None,
+    runtime: str | None = None,
+) -> list[Runtime]:
+    """A runtime for each weights file, checkpoint or exported model. None stands for the bundled weights."""
+    members = weights if isinstance(weights, list | tuple) else [weights]
+    if not members:
+        raise UserError("weights: the list is empty. Name a weights file, or leave it out for the bundled ones.")
+    if runtime not in (None, *RUNTIMES):
+        raise UserError(f"runtime {runtime!r}: is unknown. Choose from {', '.join(RUNTIMES)}.")
+    return [each if isinstance(each, Runtime) else _open(each, device, precision, runtime) for each in members]
+
+
+def load_model(path: str | os.PathLike[str] | None = None) -> Model:
+    """Read a weights file, a checkpoint or an exported model; by default the bundled weights."""
+    if path is not None and (file := export_file(path)):
+        return load_export(file)
+    if find_spec("torch") is None:
+        raise UserError(
+            f"{path or BUNDLED}: needs PyTorch, which is not installed. Give a model from `sora-det export`, "
+            "or install SORA-DET in full."
+        )
+    from sora_det.weights.files import load_weights
+
+    return load_weights(None if path is None else os.fspath(path))
+
+
+def measure_model(model: Model) -> dict[str, float]:
+    """`models.size.measure`, which an export carries with it."""
+    if isinstance(model, Export):
+        return {**model.details.sizes}  # type: ignore[dict-item]
+    from sora_det.models.size import measure
+
+    return measure(model.build())
+
+
+def _open(weights: object, device: str | None, precision: str | None, runtime: str | None) -> Runtime:
+    if weights is None or isinstance(weights, str | os.PathLike):
+        weights = load_model(weights)
+    if isinstance(weights, Export):
+        from sora_det.inference.runtimes.selection import open_export
+
+        return open_export(weights, device, precision, runtime)
+    from sora_det.inference.runtimes.torch_runtime import TorchRuntime
+    from sora_det.weights.files import Weights
+
+    if not isinstance(weights, Weights):
+        raise UserError(f"weights: a {type(weights).__name__} is not a set of weights. Give a weights file's path.")
+    if runtime not in (None, "pytorch"):
+        raise UserError(f"{weights.path}: {runtime} runs exported models only. Write one with `sora-det export`.")
+    return TorchRuntime(weights.build(), weights.spec, device, precision)

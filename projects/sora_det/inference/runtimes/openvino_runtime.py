@@ -1,0 +1,110 @@
+"""Running an exported model with OpenVINO, on the CPU."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.compat.signal_stack import openvino_core
+from sora_det.compat.telemetry import import_silently
+from sora_det.inference.runtimes import onnx_runtime
+from sora_det.inference.runtimes.graph_runtime import GraphRuntime
+from sora_det.inference.runtimes.openvino_head import BoxLogits, split_boxes
+from sora_det.weights.exports import CANVAS, Export
+
+MAX_COMPILED_SHAPES = 4
+"""Compiling for one shape takes some tenths of a second and saves a tenth of each pass. Later shapes share a model."""
+
+_PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+class OpenVINORuntime(GraphRuntime):
+    def __init__(self, export: Export, precision: str | None) -> None:
+        super().__init__(export)
+        self._core = openvino_core()
+        self._precision = self._choose(precision)
+        try:
+            if export.tensors is None:
+                model = from_onnx(onnx_runtime.middle(onnx_runtime.read_model(export), export.details.inner))
+            else:
+                model = middle(read_model(self._core, export), export.details.inner)
+            self._model, self._branch = split_boxes(model) if export.details.one_stage else (model, None)
+        except Exception as error:
+            raise self._cannot_run(error) from error
+        self._shapes: set[tuple[int, ...]] = set()
+        self._compiled: dict[object, Any] = {}
+
+    def _choose(self, precision: str | None) -> str:
+        """bfloat16 where the processor has it, as in PyTorch. An R-CNN's boxes pass through its layers."""
+        has = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") if self._details.one_stage else []
+        offered = [name for name, mark in (("bfloat16", "BF16"), ("float16", "FP16")) if mark in has]
+        if precision not in (None, "float32", *offered):
+            raise UserError(f"precision {precision!r}: OpenVINO cannot run {self._path} in it here. Leave it out.")
+        return _PRECISIONS[precision or ("bfloat16" if "bfloat16" in offered else "float32")]
+
+    def _run(self, canvas: np.ndarray, in_stream: bool) -> Sequence[Any]:
+        with self._lock:
+            if len(self._shapes) < MAX_COMPILED_SHAPES:
+                self._shapes.add(canvas.shape)
+        shape, infer = canvas.shape if canvas.shape in self._shapes else None, partial(self._infer, in_stream)
+        outputs = infer(shape, partial(self._for_shape, shape), canvas)
+        if self._branch is None:
+            return outputs
+        maps, coarser, class_logits, anchors = outputs
+        boxes = [BoxLogits(self._branch, maps[image], coarser[image], infer) for image in range(len(maps))]
+        return boxes, class_logits, anchors
+
+    def _for_shape(self, shape: tuple[int, ...] | None) -> Any:
+        model = self._model.clone()
+        if shape is not None:
+            model.reshape(list(shape))
+        return model
+
+    def _infer(self, in_stream: bool, name: object, make: Callable[[], Any], inputs: Any) -> Sequence[np.ndarray]:
+        key, requests = (name, in_stream), vars(self._local).setdefault("requests", {})
+        if key not in requests:
+            with self._lock:
+                if key not in self._compiled:
+                    self._compiled[key] = self._compile(make(), in_stream)
+            requests[key] = self._compiled[key].create_infer_request()
+        return requests[key].infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+    def _compile(self, model: Any, in_stream: bool) -> Any:
+        settings = {
+            "INFERENCE_PRECISION_HINT": self._precision,
+            "INFERENCE_NUM_THREADS": self._threads,
+            "NUM_STREAMS": str(self.streams if in_stream else 1),
+            "ENABLE_CPU_PINNING": False,
+        }
+        return self._core.compile_model(model, "CPU", settings)
+
+
+def read_model(core: Any, export: Export) -> Any:
+    """The whole graph of an export in OpenVINO's own format."""
+    tensors = np.frombuffer(export.tensors or b"", np.uint8).copy()
+    return core.read_model(export.graph, import_silently("openvino").Tensor(tensors))
+
+
+def from_onnx(model: Any) -> Any:
+    """`convert_model` also simplifies: without that, INT8 convolutions are not fused with their SiLU."""
+    return import_silently("openvino").convert_model(io.BytesIO(model.SerializeToString()))
+
+
+def middle(model: Any, outputs: Sequence[str]) -> Any:
+    """A copy of the part from a uint8 canvas of any shape to these inner tensors."""
+    openvino = import_silently("openvino")
+    model = model.clone()
+    tensors = {name: out for node in model.get_ops() for out in node.outputs() for name in out.get_names()}
+    canvas = openvino.opset13.parameter([-1, -1, -1, 3], np.uint8)
+    # The ReLU changes no pixel. It keeps the plugin from moving the channels first, only to move them back.
+    pixels = openvino.opset13.relu(openvino.opset13.convert(canvas, np.float32)).output(0)
+    for reader in tensors[CANVAS].get_target_inputs():
+        reader.replace_source_output(pixels)
+    part = openvino.Model([tensors[name] for name in outputs], [canvas])
+    part.validate_nodes_and_infer_types()
+    return part

@@ -1,0 +1,1 @@
+"""Cutting large images into tiles, and merging their detections."""

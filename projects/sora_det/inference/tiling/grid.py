@@ -1,0 +1,102 @@
+"""Choosing the windows through which an image is seen."""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape
+
+MAX_TILE = 1536
+"""The longest side of an automatic tile. Overlap is wasted work, so tiles are as large as modest memory allows."""
+OVERLAP = 64
+"""The least overlap of neighbouring tiles, in pixels of the network's input. Larger objects are stitched."""
+MAX_REDUCTION = 4
+"""How much coarser than the tiles the overview is, at most."""
+MIN_TILE = 128
+
+_LARGEST_FRAME = 2048
+_SHRINK_LIMITS = (2, 3.2)
+
+
+class Window(NamedTuple):
+    """A part of an image, and the size at which the network sees it.
+
+    Attributes:
+        shape: its height and width as the network's input, before padding.
+        overview: whether it belongs to the coarse pass that goes with the tiles.
+        overlaps: how far the neighbouring window reaches in from the left, top, right and bottom; 0 without one.
+    """
+
+    top: int
+    left: int
+    height: int
+    width: int
+    shape: Shape
+    overview: bool = False
+    overlaps: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+    @property
+    def scale(self) -> float:
+        return max(self.shape) / max(self.height, self.width)
+
+
+def plan_windows(
+    shape: Shape, size: int, tile: str | int, tile_input: int | None = None, auto_scale: float = 1
+) -> list[Window]:
+    """The windows of one image, from the top down: the whole of it, or tiles and an overview for large objects.
+
+    Args:
+        size: the long side at which a whole image is seen.
+        tile: "off", "auto" for tiles as large as fit, or the side of a tile in pixels of the image.
+        tile_input: what such a side is resized to. By default tiles keep their resolution.
+        auto_scale: what automatic tiles are resized by.
+    """
+    if tile == "off":
+        return [Window(0, 0, *shape, fitted_shape(shape, size))]
+    if isinstance(tile, int):
+        side = tile_input or tile
+        tiles = _grid(shape, side / tile, side, exact=True)
+    else:
+        side = max(MAX_TILE, size)
+        tiles = _grid(shape, auto_scale, side, exact=False)
+    scale = max(size / max(shape), tiles[0].scale / MAX_REDUCTION)
+    if len(tiles) == 1 or scale >= tiles[0].scale:
+        return tiles
+    overview = [window._replace(overview=True) for window in _grid(shape, scale, max(side, size), exact=False)]
+    return sorted(tiles + overview, key=lambda window: window.top)
+
+
+def loses_small_objects(shape: Shape, size: int, scale: float = 1) -> bool:
+    """Whether an image is too large to be shrunk to `size`, for a model that needs no more detail than at `scale`.
+
+    Halving an image is always allowed, and shrinking it by more than 3.2 never. In between, frames of up to 2048 px
+    stay whole: training shrinks those too, and tiles would make video many times slower.
+    """
+    always, never = (size * limit for limit in _SHRINK_LIMITS)
+    return max(shape) * scale > min(max(_LARGEST_FRAME, always), never)
+
+
+def _grid(shape: Shape, scale: float, side: int, *, exact: bool) -> list[Window]:
+    """Windows of one shape that cover an image. Their input's side is `side` if `exact`, else no more than needed."""
+    (height, tops), (width, lefts) = (_spread(length, scale, side, exact) for length in shape)
+    seen = max(1, round(height * scale)), max(1, round(width * scale))
+    return [
+        Window(top, left, height, width, seen, overlaps=(before, above, after, below))
+        for (top, above, below), (left, before, after) in product(tops, lefts)
+    ]
+
+
+def _spread(length: int, scale: float, side: int, exact: bool) -> tuple[int, list[tuple[int, int, int]]]:
+    """Along one axis: the windows' extent, and each one's start and overlaps with the one before and after."""
+    if round(length * scale) <= side:
+        return length, [(0, 0, 0)]
+    overlap = min(OVERLAP, side // 4)
+    count = math.ceil((length * scale - overlap) / (side - overlap))
+    if not exact:
+        side = min(side, math.ceil((length * scale + (count - 1) * overlap) / count / PAD_MULTIPLE) * PAD_MULTIPLE)
+    extent = min(round(side / scale), length)
+    starts = [round(index * (length - extent) / (count - 1)) for index in range(count)]
+    overlaps = [0, *(starts[index - 1] + extent - starts[index] for index in range(1, count)), 0]
+    return extent, list(zip(starts, overlaps, overlaps[1:], strict=False))

@@ -1,0 +1,1 @@
+"""Backbones, which turn images into feature maps."""

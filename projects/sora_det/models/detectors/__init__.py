@@ -1,0 +1,1 @@
+"""Whole networks: one-stage and two-stage."""

@@ -1,0 +1,1 @@
+"""Heads, and decoding their output into boxes."""

@@ -1,0 +1,1 @@
+"""Targets, label assignment and losses."""

@@ -1,0 +1,1 @@
+"""Necks, which mix a backbone's maps for the head."""

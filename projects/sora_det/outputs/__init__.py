@@ -1,0 +1,1 @@
+"""What `predict` writes: result files, the journal and the summary."""

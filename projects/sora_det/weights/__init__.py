@@ -1,0 +1,1 @@
+"""The stored formats of weights and exports, the zoo, transfer and fine-tuning."""

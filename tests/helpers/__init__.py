@@ -1,0 +1,1 @@
+"""Generated inputs, stand-ins and reference answers that several tests share."""
