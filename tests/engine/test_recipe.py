@@ -16,7 +16,7 @@ from sora_det.engine.hooks.schedule import ScheduleHook
 from sora_det.engine.optim.ema import ModelEMA
 from sora_det.engine.optim.step import TrainingStep
 from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
-from sora_det.models.detectors import network as network_module
+from sora_det.models.detectors import one_stage
 from sora_det.models.detectors.network import total_loss
 from sora_det.models.losses.targets import make_targets
 
@@ -92,7 +92,7 @@ def test_a_step_sums_clips_and_decays_as_plain_pytorch_does(capture, max_norm):
 def test_a_batch_too_large_to_capture_runs_whole(monkeypatch):
     steps = [TrainingStep(network := narrow_network(), wrap(network, capture=capture)) for capture in (False, True)]
     for seed, max_pairs in enumerate([10**6, 40, 10**6]):
-        monkeypatch.setattr(network_module, "make_targets", lambda *args, n=max_pairs: make_targets(*args, n))
+        monkeypatch.setattr(one_stage, "make_targets", lambda *args, n=max_pairs: make_targets(*args, n))
         torch.testing.assert_close(*(step(batch(seed)) for step in steps), rtol=1e-3, atol=1e-5)
     assert steps[1].captured.recordings == 2
 

@@ -98,7 +98,7 @@ def test_from_network_agrees_and_leaves_the_network_alone(detector):
     torch.testing.assert_close(dict(network.state_dict()), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("streams", [1, 3])
 def test_a_stream_is_lazy_batched_and_in_order_even_from_one_reused_buffer(streams):
     drawn, buffer, finder = count(), paint((64, 128), []), ShapeFinder(streams=streams)
 

@@ -117,7 +117,7 @@ globals().update(runpy.run_path({__file__!r}))
 predictions, rng = random_predictions(0, 16, (640, 640), 10), np.random.default_rng(0)
 before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 for largest in (40, 300):
-    truths = [truth(random_boxes(rng, 2000, (640, 640), largest)) for _ in range(16)]
+    truths = [ground_truth(random_boxes(rng, 2000, (640, 640), largest)) for _ in range(16)]
     targets = make_targets(truths, (640, 640), STRIDES)
     assert total_loss(our_loss(predictions, targets)).isfinite()
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))

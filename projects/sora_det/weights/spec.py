@@ -11,11 +11,16 @@ import msgspec
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_RASTER_SIDE, MAX_SIZE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SPEC_KEY = "sora_det"
 """The name under which a file's metadata holds the description."""
 BUNDLED = Path(__file__).parent / "sora_det_visdrone.safetensors"
 
+RGB = ("red", "green", "blue")
+MAX_INPUT_BANDS = 16
+
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
 
 
@@ -24,11 +29,33 @@ def weights_path(name: str | os.PathLike[str] | None) -> Path:
     return BUNDLED if name is None or name == "bundled" else Path(name).expanduser()
 
 
-class Preprocessing(msgspec.Struct, frozen=True):
-    """How an image becomes the network's input: long side resized to `size`, padded right and below.
+class Scale(msgspec.Struct, frozen=True):
+    """The sizes at which training showed objects to the network.
 
-    `source_size` is the long side of the images that `size` was chosen for, if objects at their full resolution are
-    larger than any that training showed. Automatic tiles are then shrunk as those images were.
+    Attributes:
+        frames: True if the images were camera frames, each resized to a long side of `Preprocessing.size`. False if
+            they were chips or rasters, whose size says nothing.
+        zoom: input pixels per pixel of a typical training image.
+        gsd: metres per input pixel, where the data tells.
+        object_sides: each class's median root of area, in input pixels; 0 for a class without objects.
+    """
+
+    frames: bool
+    zoom: Positive
+    gsd: Positive | None = None
+    object_sides: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
+
+
+class Preprocessing(msgspec.Struct, frozen=True):
+    """How an image becomes the network's input: resized, padded right and below, and divided by 255.
+
+    Attributes:
+        size: the long side at which a typical training image is seen.
+        source_size: in format version 1, the long side of the images that `size` was chosen for.
+        scale: None in format version 1.
+        bands: the input's bands, in order.
+        value_range: the source values that training mapped to 0 and 255; None if each source is stretched alone.
+        mean, std: what the network standardises each band with, after the division; None for no change.
     """
 
     size: Size = 640
@@ -38,6 +65,15 @@ class Preprocessing(msgspec.Struct, frozen=True):
     channels: Literal["RGB"] = "RGB"
     divisor: Literal[255] = 255
     source_size: Annotated[int, msgspec.Meta(ge=32, le=MAX_RASTER_SIDE)] | None = None
+    scale: Scale | None = None
+    bands: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=MAX_INPUT_BANDS)] = RGB
+    value_range: tuple[float, float] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[Positive, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.mean, self.std) != (None, None) and not len(self.mean or ()) == len(self.std or ()) == len(self.bands):
+            raise ValueError("mean and std need one value for each band")
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -48,6 +84,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
         nms_iou: the overlap above which class-wise NMS drops a box.
         max_detections: boxes kept per image.
         held_out: the name and fingerprint of the split that training validated on.
+        trained_on: a packed fingerprint of each image that training saw.
+        thresholds: each class's score threshold, chosen on validation.
+        geometry: what an object is. A point is the centre of the network's box.
     """
 
     architecture: dict[str, Any]
@@ -57,6 +96,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_detections: Annotated[int, msgspec.Meta(ge=1)] = 500
     held_out: tuple[str, str] | None = None
     format_version: int = FORMAT_VERSION
+    trained_on: str | None = None
+    thresholds: tuple[Share, ...] | None = None
+    geometry: Literal["box", "point"] = "box"
+
+    def __post_init__(self) -> None:
+        if self.thresholds is not None and len(self.thresholds) != len(self.classes):
+            raise ValueError("thresholds need one value for each class")
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
