@@ -171,6 +171,12 @@ def _compare_results(
     return min(differences)
 
 
+def _scene(seed: int, shape: Shape, bands: int) -> np.ndarray:
+    """A drawn image. Every three bands are another scene, so that no two are alike."""
+    scenes = [resize(draw_scene(seed + 2 * part, (256, 384), 24).image, shape) for part in range(-(-bands // 3))]
+    return np.concatenate(scenes, 2)[..., :bands]
+
+
 def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
     """Batches of drawn scenes, and every named tensor that the graph makes of each."""
     details, size = export.details, export.spec.preprocessing.size
@@ -189,7 +195,7 @@ def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarra
     shapes = [details.frame] if details.frame else [(size * 6 // 7, size * 17 // 8), (size * 3 // 4, size // 3)]
     for turn, shape in enumerate(shapes, 1):
         seeds = range(details.batch or turn)
-        scenes = [resize(draw_scene(seed, (256, 384), 24).image, shape) for seed in seeds[:2]]
+        scenes = [_scene(seed, shape, len(export.spec.preprocessing.bands)) for seed in seeds[:2]]
         images = np.stack([scenes[seed % 2] for seed in seeds])
         names = [*OUTPUTS, *inner]
         try:

@@ -48,11 +48,14 @@ def trace(network: Network, spec: ModelSpec, details: Details) -> Any:
     onnx = import_silently("onnx")
     is_fitted = details.frame is not None and fitted_shape(details.frame, spec.preprocessing.size) == details.frame
     graph = WholeGraph(Detect(network, spec, details.candidates, details.nms), resize=not is_fitted).eval()
+    example = torch.zeros(
+        2, 64, 4 * 64, len(spec.preprocessing.bands), dtype=torch.uint8
+    )  # the trace holds at any size
     file = io.BytesIO()
     with tracing(), torch.no_grad():
         torch.onnx.export(
             graph,
-            (torch.zeros(2, 64, 4 * 64, 3, dtype=torch.uint8),),  # the trace holds at every size, so a low one does
+            (example,),
             file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=OPSET,
@@ -78,9 +81,8 @@ def for_target(traced: Any, details: Details) -> Any:
     onnx, openvino, apart = import_silently("onnx"), import_silently("openvino"), copy.deepcopy(traced)
     for node in apart.graph.node:
         node.input[:] = [_LOOSE_CANVAS if name == CANVAS else name for name in node.input]
-    apart.graph.input.append(
-        onnx.helper.make_tensor_value_info(_LOOSE_CANVAS, onnx.TensorProto.FLOAT, [*[None] * 3, 3])
-    )
+    shape = [None, None, None, traced.graph.input[0].type.tensor_type.shape.dim[3].dim_value]
+    apart.graph.input.append(onnx.helper.make_tensor_value_info(_LOOSE_CANVAS, onnx.TensorProto.FLOAT, shape))
     apart.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (CANVAS, *CANDIDATES, *LOGITS))
     model = from_onnx(apart)
     images, loose = model.get_parameters()
@@ -103,7 +105,7 @@ def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
         import_silently("onnx").helper.set_model_props(model, to_metadata(spec, details))
         return Export(spec, details, path, model.SerializeToString())
     model = model.clone()
-    model.reshape([*(side or -1 for side in sides), 3])
+    model.reshape([*(side or -1 for side in sides), len(spec.preprocessing.bands)])
     # The graph holds the tensors' hash, which is known only once both are serialised.
     blank = secrets.token_hex(32)
     for key, value in to_metadata(spec, msgspec.structs.replace(details, tensors_sha256=blank)).items():

@@ -66,7 +66,7 @@ class Exporter:
         return seal(self._model, self._spec, self._details, self._path)
 
     def in_int8(self, images: Sequence[np.ndarray], plan: Plan) -> Export:
-        """Calibrated on uint8 `(H, W, 3)` images of the model's size."""
+        """Calibrated on uint8 `(H, W, bands)` images of the model's size."""
         model = quantise(self._traced, self._model, self._details.target, images, plan)
         return seal(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
 

@@ -24,7 +24,7 @@ _NO_OBJECT = -1e4
 
 
 class Detect(nn.Module):
-    """From a padded `(B, 3, H, W)` canvas to boxes in its pixels, best first. Spare rows have score 0.
+    """From a padded `(B, bands, H, W)` canvas to boxes in its pixels, best first. Spare rows have score 0.
 
     Args:
         network: fused.
@@ -59,7 +59,7 @@ class Detect(nn.Module):
 
 
 class WholeGraph(nn.Module):
-    """From uint8 `(B, H, W, 3)` RGB images to `OUTPUTS` in their pixels; then `CANVAS`, `CANDIDATES` and `LOGITS`.
+    """From uint8 `(B, H, W, bands)` images to `OUTPUTS` in their pixels; then `CANVAS`, `CANDIDATES` and `LOGITS`.
 
     Without `resize` the images must have the model's long side already. Sizes and positions are whole numbers
     throughout, which a runtime that lowers the precision leaves alone.
@@ -74,9 +74,10 @@ class WholeGraph(nn.Module):
         before = torch._shape_as_tensor(pixels)[1:3]
         after = fitted(before, self.detect.spec.preprocessing.size) if self.resize else before
         if self.resize:
-            # Whole rows are blended, once as they are and once transposed: kernels are slow along three channels.
+            bands = len(self.detect.spec.preprocessing.bands)
+            # Whole rows are blended, once as they are and once transposed: kernels are slow along few channels.
             for axis in (0, 1):
-                pixels = _resample_rows(pixels, before[axis], after[axis]).transpose(1, 2)
+                pixels = _resample_rows(pixels, before[axis], after[axis], bands).transpose(1, 2)
             pixels = pixels.round()
         spare = _divide(after + PAD_MULTIPLE - 1, PAD_MULTIPLE) * PAD_MULTIPLE - after
         canvas = F.pad(pixels, (0, 0, 0, spare[1], 0, spare[0]), value=PAD_VALUE)  # type: ignore[arg-type]
@@ -96,7 +97,7 @@ def fitted(sides: Tensor, size: int) -> Tensor:
     return (rounded - is_half * (rounded - 2 * _divide(rounded, 2))).maximum(torch.tensor(1))
 
 
-def _resample_rows(pixels: Tensor, before: Tensor, after: Tensor) -> Tensor:
+def _resample_rows(pixels: Tensor, before: Tensor, after: Tensor, bands: int) -> Tensor:
     """`geometry.resize.resize` along axis 1, to within one level.
 
     An output row is the mean under a window: as wide as the step when shrinking, and one row wide, which is linear
@@ -109,7 +110,7 @@ def _resample_rows(pixels: Tensor, before: Tensor, after: Tensor) -> Tensor:
     covered = ((sources + 1) * row).minimum(starts + window) - (sources * row).maximum(starts)
     rows = take(pixels.flatten(2), (sources - 1).maximum(zero).minimum(before - 1), 1)
     blended = (rows * (covered.maximum(zero).float() / window.float())[..., None]).sum(1)
-    return blended.reshape(pixels.shape[0], -1, pixels.shape[2], 3)
+    return blended.reshape(pixels.shape[0], -1, pixels.shape[2], bands)
 
 
 def _divide(a: Tensor, b: Tensor | int) -> Tensor:

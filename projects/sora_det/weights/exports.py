@@ -23,7 +23,7 @@ FOLDER_MODEL = "model.xml"
 INPUT = "images"
 OUTPUTS = ("boxes", "scores", "labels")
 CANVAS = "canvas"
-"""The inner tensor that holds the resized and padded images: float32 `(B, H, W, 3)`, from 0 to 255."""
+"""The inner tensor that holds the resized and padded images: float32 `(B, H, W, bands)`, from 0 to 255."""
 CANDIDATES = ("candidate_boxes", "candidate_scores", "candidate_labels")
 """The inner tensors after the first top-k, in pixels of the canvas."""
 LOGITS = ("box_logits", "class_logits", "anchors")

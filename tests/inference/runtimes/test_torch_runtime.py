@@ -216,3 +216,13 @@ def test_output_that_is_not_a_number_is_an_error_and_not_an_empty_result():
     for network in (broken, Brightness(np.nan)):
         with pytest.raises(UserError, match="not a number"):
             Detector.from_network(network, weights().spec, size=64)(noise((64, 64)))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_without_a_limit_every_candidate_above_the_threshold_comes_back(sparse, monkeypatch):
+    monkeypatch.setattr("sora_det.inference.runtimes.torch_runtime.FIRST_TOP_K", 300)
+    monkeypatch.setattr("sora_det.inference.runtimes.sparse_head.SparseHeadNetwork.fits", lambda _: sparse)
+    image, run = noise((64, 96)), runtime()
+    scores = plain_candidates(image, 10**6)[1]
+    for min_score, count in ((float(scores[999:1001].mean()), 1000), (0, 5100)):
+        assert len(run.candidates([image], (64, 96), min_score, None)[0]) == count

@@ -11,7 +11,7 @@ from sora_det.geometry.resize import PAD_VALUE, Shape, area_taps, padded_shape
 
 
 class DeviceResize(nn.Module):
-    """uint8 `(B, H, W, 3)` images of shape `source` to a network's input. Values are within 1 of OpenCV's."""
+    """uint8 `(B, H, W, bands)` images of shape `source` to a network's input. Values are within 1 of OpenCV's."""
 
     def __init__(self, source: Shape, target: Shape) -> None:
         super().__init__()

@@ -40,10 +40,12 @@ class GraphRuntime(ABC):
     def batch_size(self, shape: Shape) -> int:
         return 1
 
-    def candidates(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
+    def candidates(
+        self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
+    ) -> list[Detections]:
         canvas = to_canvas(images, shape)
         try:
-            outputs = self._run(canvas, getattr(self._local, "in_lane", False))
+            outputs = self._run(canvas, getattr(self._local, "in_stream", False))
             results = [
                 from_logits(outputs[0][image], outputs[1][image], outputs[2], min_score, limit, self.spec.classes)
                 if self._details.one_stage
@@ -62,7 +64,7 @@ class GraphRuntime(ABC):
 
     @abstractmethod
     def _run(self, canvas: np.ndarray, in_stream: bool) -> Sequence[Any]:
-        """`Details.inner` for a uint8 `(B, H, W, 3)` canvas. The arrays may be reused by this thread's next call.
+        """`Details.inner` for a uint8 `(B, H, W, bands)` canvas. The arrays may be reused by this thread's next call.
 
         Of each image's box logits only indexing by anchors is asked, so they may be computed then.
         """
@@ -77,7 +79,7 @@ def from_logits(
     class_logits: np.ndarray,
     anchors: np.ndarray,
     min_score: float,
-    limit: int,
+    limit: int | None,
     classes: tuple[str, ...],
 ) -> Detections:
     """`models.heads.decode.top_candidates` for one image, without torch."""

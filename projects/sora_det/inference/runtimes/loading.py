@@ -41,10 +41,12 @@ class Runtime(Protocol):
     def batch_size(self, shape: Shape) -> int:
         """How many inputs of this shape are best run together."""
 
-    def candidates(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
-        """Each image's best `limit` detections above `min_score`, best first, before NMS.
+    def candidates(
+        self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
+    ) -> list[Detections]:
+        """Each image's detections above `min_score`, best first, before NMS: the best `limit`, or with None all.
 
-        The images are uint8 `(H, W, 3)`, RGB, and alike in shape. The runtime resizes them to `shape` and pads them.
+        The images are uint8 `(H, W, bands)`, and alike in shape. The runtime resizes them to `shape` and pads them.
         Boxes are float32, in pixels of the resized image.
         """
 

@@ -78,6 +78,7 @@ def middle(model: Any, outputs: Sequence[str]) -> Any:
     """A copy of the part from a uint8 canvas of any shape to these inner tensors."""
     onnx = import_silently("onnx")
     needed, nodes = set(outputs), []
+    bands = model.graph.input[0].type.tensor_type.shape.dim[3].dim_value
     for node in reversed(model.graph.node):
         if CANVAS not in node.output and needed.intersection(node.output):
             needed.update(node.input)
@@ -85,7 +86,7 @@ def middle(model: Any, outputs: Sequence[str]) -> Any:
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node("Cast", [_PIXELS], [CANVAS], to=onnx.TensorProto.FLOAT), *reversed(nodes)],
         "middle",
-        [onnx.helper.make_tensor_value_info(_PIXELS, onnx.TensorProto.UINT8, ["batch", "height", "width", 3])],
+        [onnx.helper.make_tensor_value_info(_PIXELS, onnx.TensorProto.UINT8, ["batch", "height", "width", bands])],
         [onnx.ValueInfoProto(name=name) for name in outputs],
         [tensor for tensor in model.graph.initializer if tensor.name in needed],
     )

@@ -100,7 +100,7 @@ def middle(model: Any, outputs: Sequence[str]) -> Any:
     openvino = import_silently("openvino")
     model = model.clone()
     tensors = {name: out for node in model.get_ops() for out in node.outputs() for name in out.get_names()}
-    canvas = openvino.opset13.parameter([-1, -1, -1, 3], np.uint8)
+    canvas = openvino.opset13.parameter([-1, -1, -1, model.input(0).get_partial_shape()[3].get_length()], np.uint8)
     # The ReLU changes no pixel. It keeps the plugin from moving the channels first, only to move them back.
     pixels = openvino.opset13.relu(openvino.opset13.convert(canvas, np.float32)).output(0)
     for reader in tensors[CANVAS].get_target_inputs():

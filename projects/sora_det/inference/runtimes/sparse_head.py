@@ -38,7 +38,7 @@ class SparseHeadNetwork:
         """A subclass may compute anything, so only the very classes do."""
         return type(network) is OneStageNetwork and type(network.head) is DFLHead
 
-    def candidates(self, images: Tensor, min_score: float, limit: int) -> list[Candidates]:
+    def candidates(self, images: Tensor, min_score: float, limit: int | None) -> list[Candidates]:
         """Each image's best `limit` candidates, less those that are clearly below `min_score`."""
         network = self._network
         maps = network.neck(network.backbone(network.normalise(images)))
@@ -52,7 +52,7 @@ class SparseHeadNetwork:
             for image, logits in enumerate(torch.cat(levels, 1))
         ]
 
-    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_score: float, limit: int) -> Candidates:
+    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_score: float, limit: int | None) -> Candidates:
         anchors, labels, logits = pick(class_logits, min_score, limit)
         anchors, places = np.unique(anchors, return_inverse=True)
         starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)])

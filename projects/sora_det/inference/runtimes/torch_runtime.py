@@ -26,6 +26,7 @@ from sora_det.weights.spec import ModelSpec
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 GPU_BATCH_PIXELS = 16 * 640 * 384
+FIRST_TOP_K = 4096
 
 # A capture must not meet another thread's work, also not another network's.
 gpu_turn = threading.Lock()
@@ -45,7 +46,7 @@ class TorchRuntime:
         self.streams = 1 if not self._on_gpu and self._threads in (1, 3) else 2
         self._network = for_inference(network, self._device, choose_dtype(precision, self._device, network.static))
         self._graphs = GraphCache(self._device, capture=self._on_gpu and network.static)
-        self._sparse = None
+        self._sparse, self._enough = None, FIRST_TOP_K
         if not self._on_gpu:
             self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
             pack_convolutions(self._network)
@@ -65,14 +66,16 @@ class TorchRuntime:
         return min(max(GPU_BATCH_PIXELS // (shape[0] * shape[1]), 1), 16) if self._on_gpu else 1
 
     @torch.inference_mode()
-    def candidates(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
+    def candidates(
+        self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
+    ) -> list[Detections]:
         with torch.autocast(self._device.type, enabled=False):
-            if self._on_gpu:
-                detections = self.run_resizing_on_device(images, shape, limit)
-            elif self._sparse:
+            if self._sparse:
                 detections = self._sparse.candidates(_canvas(images, shape), min_score, limit)
+            elif limit is not None:
+                detections = self._top_k(images, shape, limit)
             else:
-                detections = _by_image(self._network.candidates(_canvas(images, shape), limit))
+                detections = self._all_above(images, shape, min_score)
         results = [Detections(*(column.numpy() for column in each), self.spec.classes) for each in detections]  # type: ignore[call-arg,arg-type]
         if any(np.isnan(result.scores).any() for result in results):
             raise UserError(
@@ -80,6 +83,19 @@ class TorchRuntime:
                 "come from training that diverged."
             )
         return [result[result.scores > min_score] for result in results]
+
+    def _all_above(self, images: Sequence[np.ndarray], shape: Shape, min_score: float) -> list[Candidates]:
+        """A top-k whose K grows until it holds every candidate above `min_score`. Later calls start from that K."""
+        while True:
+            detections = self._top_k(images, shape, limit := self._enough)
+            if not any(len(each.scores) == limit and each.scores[-1] > min_score for each in detections):
+                return detections
+            self._enough = max(self._enough, 4 * limit)
+
+    def _top_k(self, images: Sequence[np.ndarray], shape: Shape, limit: int) -> list[Candidates]:
+        if self._on_gpu:
+            return self.run_resizing_on_device(images, shape, limit)
+        return _by_image(self._network.candidates(_canvas(images, shape), limit))
 
     def run_resizing_on_device(self, images: Sequence[np.ndarray], shape: Shape, limit: int) -> list[Candidates]:
         """The GPU's path: one upload, one graph of resize, network and decoding, and one download."""
