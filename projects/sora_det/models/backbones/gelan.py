@@ -1,4 +1,4 @@
-"""Backbones. Each turns `(B, 3, H, W)` into C2 to C5, at strides 4 to 32, whose widths are in `out_channels`."""
+"""Backbones. Each turns `(B, bands, H, W)` into C2 to C5, at strides 4 to 32, whose widths are in `out_channels`."""
 
 from __future__ import annotations
 
@@ -65,14 +65,15 @@ class SORABackbone(nn.Module):
     Args:
         widths: at strides 2 to 32; multiples of 4.
         depth: Rep pairs in each block.
+        in_channels: the number of bands.
     """
 
-    def __init__(self, widths: Sequence[int] = (32, 64, 128, 192, 256), depth: int = 3) -> None:
+    def __init__(self, widths: Sequence[int] = (32, 64, 128, 192, 256), depth: int = 3, in_channels: int = 3) -> None:
         super().__init__()
         stem, c2, *deep = widths
         self.out_channels = (c2, *deep)
         self.stages = Stages(
-            [Conv(3, stem, 3, 2), Conv(stem, c2, 3, 2), *map(ADown, self.out_channels, deep)],
+            [Conv(in_channels, stem, 3, 2), Conv(stem, c2, 3, 2), *map(ADown, self.out_channels, deep)],
             [nn.Identity(), ELAN(c2, c2, c2, 0), *(PRepConvBlock(c, c, depth) for c in deep)],
         )
 
@@ -80,10 +81,10 @@ class SORABackbone(nn.Module):
         return tuple(self.stages(images)[1:])
 
 
-def yolov9_stages(scale: Scale, deep_block: str) -> Stages:
+def yolov9_stages(scale: Scale, deep_block: str, in_channels: int) -> Stages:
     if deep_block != "elan" and deep_block not in CHAIN_BLOCKS:
         raise ValueError(f"deep_block is {deep_block!r}; choose elan, {', '.join(CHAIN_BLOCKS)}")
-    downs: list[nn.Module] = [Conv(3, scale.stem[0], 3, 2), Conv(*scale.stem, 3, 2)]
+    downs: list[nn.Module] = [Conv(in_channels, scale.stem[0], 3, 2), Conv(*scale.stem, 3, 2)]
     blocks: list[nn.Module] = [nn.Identity(), ELAN(*scale.stages[0], scale.first_depth)]
     for level, (width, out, hidden) in enumerate(scale.stages[1:]):
         downs.append(scale.down(scale.stages[level][1], width))
@@ -102,18 +103,19 @@ class YOLOv9Backbone(nn.Module):
     Args:
         scale: s, m, c or e.
         deep_block: the block of C4 and C5: elan (YOLOv9), gchg (YOLOv9-TH), hg or ghost_hg.
+        in_channels: the number of bands.
     """
 
-    def __init__(self, scale: str = "s", deep_block: str = "elan") -> None:
+    def __init__(self, scale: str = "s", deep_block: str = "elan", in_channels: int = 3) -> None:
         super().__init__()
         sizes = get_scale(scale)
         self.out_channels = tuple(out for _, out, _ in sizes.stages)
-        self.stages = yolov9_stages(sizes, deep_block)
+        self.stages = yolov9_stages(sizes, deep_block, in_channels)
         self.second = None
         if sizes.two_backbones:
             widths = [sizes.stem[0], *(width for width, _, _ in sizes.stages)]
             self.composite = Composite([sizes.stem[0], *self.out_channels], widths)
-            self.second = yolov9_stages(sizes, deep_block)
+            self.second = yolov9_stages(sizes, deep_block, in_channels)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = self.stages(images)

@@ -19,7 +19,7 @@ class PGI(nn.Module):
 
     strides = (8, 16, 32)
 
-    def __init__(self, in_channels: Sequence[int], scale: str = "s", deep_block: str = "elan") -> None:
+    def __init__(self, in_channels: Sequence[int], scale: str = "s", deep_block: str = "elan", bands: int = 3) -> None:
         super().__init__()
         sizes = get_scale(scale)
         self.neck = YOLOv9Neck(in_channels, scale, bottom_up=False) if scale in ("s", "e") else None
@@ -27,7 +27,7 @@ class PGI(nn.Module):
             self.out_channels = self.neck.out_channels
         else:
             self.composite = Composite(in_channels[1:], [width for width, _, _ in sizes.stages[1:]])
-            self.stages = yolov9_stages(sizes, deep_block)
+            self.stages = yolov9_stages(sizes, deep_block, bands)
             self.out_channels = tuple(out for _, out, _ in sizes.stages[1:])
 
     def forward(self, images: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
