@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
 from sora_det.geometry.boxes import area, clip, expand_ranges
 
+if TYPE_CHECKING:
+    from sora_det.media.pixels import WindowReader
+
 NO_CLASS = -1
+_RGB = ("red", "green", "blue")
 
 
 def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -36,6 +41,30 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
+class Polygons:
+    """The outlines of N rows. `polygons[n]` is float64 `(V, 2)`, x and y; empty for an upright box or a point."""
+
+    offsets: np.ndarray
+    vertices: np.ndarray
+
+    @classmethod
+    def empty(cls, rows: int) -> Polygons:
+        return cls(np.zeros(rows + 1, np.int64), np.zeros((0, 2)))
+
+    @classmethod
+    def join(cls, parts: Sequence[Polygons]) -> Polygons:
+        counts = np.concatenate([np.diff(part.offsets) for part in parts])
+        return cls(offsets_of(counts), np.concatenate([part.vertices for part in parts]))
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.vertices[self.offsets[row] : self.offsets[row + 1]]
+
+    def take(self, rows: np.ndarray) -> Polygons:
+        offsets, places = take_ranges(self.offsets, rows)
+        return Polygons(offsets, self.vertices[places])
+
+
+@dataclass(frozen=True, eq=False)
 class Split:
     """The I images of one split and their N annotation rows, in columns.
 
@@ -44,7 +73,7 @@ class Split:
 
     Attributes:
         name: "train", "val", "test", "test-dev" and so on.
-        format: "visdrone", "seadronessee", "dior", "coco", "yolo" or "voc".
+        format: "visdrone", "coco", "yolo", "voc", "dota" and so on; "mixed" for sets of several formats.
         classes: class names, the same in every split of a data set.
         category_ids: each class's id in this split's own files, for result files.
         image_ids: the data set's id of each image, else its file's stem.
@@ -56,6 +85,14 @@ class Split:
         kinds: uint8 `(N,)`, values of `Kind`.
         areas: float64 `(N,)`, COCO's `area` where the file has it, else the box's.
         labelled: False for a split whose labels are withheld.
+        windows: int64 `(I, 4)`: left, top, width and height, if the images are parts of their files. `shapes` and
+            all coordinates are then the window's.
+        gsds: float64 `(I,)`: metres per pixel where the annotations or the georeference say, else NaN.
+        groups: `(I,)`: a name or number for each image's flight, sequence or place. A group is held out whole.
+        geometry: what an object is. A point's row is a box of no size.
+        known: bool `(I, C)`: the classes that each image was labelled for; None if all were.
+        polygons: the outline of each row that was drawn as a polygon or a rotated box. `boxes` encloses it.
+        angles: float64 `(N,)`: radians clockwise for rows drawn as rotated boxes, else NaN.
     """
 
     name: str
@@ -71,17 +108,42 @@ class Split:
     kinds: np.ndarray
     areas: np.ndarray
     labelled: bool = True
+    windows: np.ndarray | None = None
+    gsds: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    geometry: Literal["box", "point"] = "box"
+    known: np.ndarray | None = None
+    polygons: Polygons | None = None
+    angles: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def identify(self) -> tuple[str, str]:
         """The name, and a fingerprint of the images' file names: enough to know the split again after it has moved."""
-        names = sorted(os.fsencode(os.path.basename(path)) for path in self.paths)
-        return self.name, hashlib.sha256(b"/".join(names)).hexdigest()[:16]
+        names = [os.path.basename(path) for path in self.paths]
+        if self.windows is not None:
+            names = [f"{name}{window}" for name, window in zip(names, self.windows.tolist(), strict=True)]
+        return self.name, hashlib.sha256(b"/".join(sorted(map(os.fsencode, names)))).hexdigest()[:16]
+
+    def window(self, index: int) -> tuple[int, int, int, int] | None:
+        """The part of its file that one image is: left, top, width and height. None for the whole file."""
+        return None if self.windows is None else tuple(self.windows[index].tolist())
+
+    def gsd(self, index: int) -> float | None:
+        """One image's metres per pixel, if the data set states it."""
+        return None if self.gsds is None or np.isnan(self.gsds[index]) else float(self.gsds[index])
+
+    def source(
+        self, index: int, bands: Sequence[str] = _RGB, value_range: tuple[float, float] | None = None
+    ) -> WindowReader:
+        """One image's pixels, for training and for `Detector`."""
+        from sora_det.media.pixels import open_pixels
+
+        return open_pixels(self.paths[index], tuple(bands), value_range, self.window(index))
 
     def objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """One image's objects, clipped, without those of no area: float32 `(N, 4)` boxes and int64 labels."""
+        """One image's objects, clipped, without those that are lost by it: float32 `(N, 4)` boxes and int64 labels."""
         return self._clean(index, objects=True)
 
     def ignored(self, index: int) -> np.ndarray:
@@ -100,25 +162,26 @@ class Split:
     def flaws(self) -> tuple[np.ndarray, np.ndarray]:
         """Two `(N,)` masks: the objects that `objects` drops, and those that it clips by more than rounding."""
         boxes, is_object = self.clipped_boxes(), self.kinds == Kind.OBJECT
-        dropped = is_object & (area(boxes.astype(np.float32)) <= 0)
+        dropped = is_object & ~self._usable(self.boxes, boxes.astype(np.float32))
         return dropped, is_object & ~dropped & (np.abs(boxes - self.boxes) > 0.1).any(axis=1)
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Split:
         """The images at `indices`, in that order; or those that a mask marks."""
         picked = np.arange(len(self))[np.asarray(indices) if len(indices) else slice(0)]
-        counts = np.diff(self.offsets)[picked]
-        owners, places = expand_ranges(counts)
-        rows = self.offsets[picked][owners] + places
+        offsets, rows = take_ranges(self.offsets, picked)
+        columns: dict[str, Any] = {
+            name: column[places]
+            for names, places in ((_IMAGE_COLUMNS, picked), (_ROW_COLUMNS, rows))
+            for name in names
+            if (column := getattr(self, name)) is not None
+        }
         return replace(
             self,
             image_ids=[self.image_ids[index] for index in picked.tolist()],
             paths=[self.paths[index] for index in picked.tolist()],
-            shapes=self.shapes[picked],
-            offsets=offsets_of(counts),
-            boxes=self.boxes[rows],
-            labels=self.labels[rows],
-            kinds=self.kinds[rows],
-            areas=self.areas[rows],
+            offsets=offsets,
+            polygons=self.polygons and self.polygons.take(rows),
+            **columns,
         )
 
     def with_classes(self, names: Sequence[str], *, allow_extra: bool = False) -> Split:
@@ -146,16 +209,35 @@ class Split:
             {normalise_name(name): free for free, name in enumerate(unknown, max(self.category_ids, default=0) + 1)}
         )
         lookup = np.array([*(places[normalise_name(name)] for name in self.classes), NO_CLASS], np.int64)
-        return replace(
-            self, classes=names, category_ids=tuple(map(ids.__getitem__, places)), labels=lookup[self.labels]
-        )
+        known = None
+        if self.known is not None:
+            known = np.zeros((len(self), len(names)), bool)
+            known[:, lookup[:-1]] = self.known
+        category_ids = tuple(map(ids.__getitem__, places))
+        return replace(self, classes=names, category_ids=category_ids, labels=lookup[self.labels], known=known)
+
+    def among(self, names: Sequence[str]) -> Split:
+        """`with_classes` for joining data sets: the classes that this one lacks are marked as not `known`."""
+        if len(names) == len(self.classes):
+            return self.with_classes(names)
+        known = np.ones((len(self), len(self.classes)), bool) if self.known is None else self.known
+        return replace(self, known=known).with_classes(names, allow_extra=True)
+
+    def _usable(self, boxes: np.ndarray, clipped: np.ndarray) -> np.ndarray:
+        """Which objects are left in their image: boxes with some area, or points within half a pixel of it."""
+        return (np.abs(clipped - boxes) <= 0.5).all(axis=1) if self.geometry == "point" else area(clipped) > 0
 
     def _clean(self, index: int, *, objects: bool) -> tuple[np.ndarray, np.ndarray]:
         rows = slice(self.offsets[index], self.offsets[index + 1])
         height, width = self.shapes[index]
         boxes = clip(self.boxes[rows], width, height).astype(np.float32)
-        keep = ((self.kinds[rows] == Kind.OBJECT) == objects) & (area(boxes) > 0)
+        usable = self._usable(self.boxes[rows], boxes) if objects else area(boxes) > 0
+        keep = ((self.kinds[rows] == Kind.OBJECT) == objects) & usable
         return boxes[keep], self.labels[rows][keep]
+
+
+_IMAGE_COLUMNS = ("shapes", "windows", "gsds", "groups", "known")
+_ROW_COLUMNS = ("boxes", "labels", "kinds", "areas", "angles")
 
 
 def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -163,18 +245,59 @@ def offsets_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+def take_ranges(offsets: np.ndarray, picked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the ranges between `offsets`, those `picked`: their new offsets, and the old place of each element."""
+    counts = np.diff(offsets)[picked]
+    owners, places = expand_ranges(counts)
+    return offsets_of(counts), offsets[picked][owners] + places
+
+
 def concatenate(name: str, parts: Sequence[Split]) -> Split:
-    """One split from several that have the same classes."""
+    """One split from several that have the same classes and geometry."""
+    if len(parts) == 1:
+        return replace(parts[0], name=name)
+    columns: dict[str, Any] = {
+        column: np.concatenate([_filled(part, column) for part in parts])
+        for column in (*_IMAGE_COLUMNS, *_ROW_COLUMNS)
+        if any(getattr(part, column) is not None for part in parts)
+    }
+    if any(part.polygons for part in parts):
+        columns["polygons"] = Polygons.join([part.polygons or Polygons.empty(len(part.boxes)) for part in parts])
+    image_ids = [image_id for part in parts for image_id in part.image_ids]
+    if len(set(image_ids)) < len(image_ids):
+        image_ids = [f"{number}/{image_id}" for number, part in enumerate(parts, 1) for image_id in part.image_ids]
+    same_ids = all(part.category_ids == parts[0].category_ids for part in parts)
     return replace(
         parts[0],
         name=name,
-        image_ids=[image_id for part in parts for image_id in part.image_ids],
+        format=parts[0].format if len({part.format for part in parts}) == 1 else "mixed",
+        category_ids=parts[0].category_ids if same_ids else tuple(range(1, len(parts[0].classes) + 1)),
+        image_ids=image_ids,
         paths=[path for part in parts for path in part.paths],
         offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
         labelled=all(part.labelled for part in parts),
-        shapes=np.concatenate([part.shapes for part in parts]),
-        boxes=np.concatenate([part.boxes for part in parts]),
-        labels=np.concatenate([part.labels for part in parts]),
-        kinds=np.concatenate([part.kinds for part in parts]),
-        areas=np.concatenate([part.areas for part in parts]),
+        **columns,
     )
+
+
+def _filled(split: Split, column: str) -> np.ndarray:
+    """A column, or what stands for its absence."""
+    values = getattr(split, column)
+    if column == "groups":
+        return np.array(split.paths) if values is None else values.astype(str)
+    if values is not None:
+        return values
+    if column == "windows":
+        return np.hstack([np.zeros_like(split.shapes), split.shapes[:, ::-1]])
+    if column == "known":
+        return np.ones((len(split), len(split.classes)), bool)
+    return np.full(len(split) if column in _IMAGE_COLUMNS else len(split.boxes), np.nan)
+
+
+def joined_classes(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """Every class of these lists once, as it is first spelt."""
+    spellings: dict[str, str] = {}
+    for names in lists:
+        for name in names:
+            spellings.setdefault(normalise_name(name), name)
+    return tuple(spellings.values())

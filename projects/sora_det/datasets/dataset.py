@@ -5,21 +5,26 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.annotations import Kind, Split, concatenate
+from sora_det.datasets.annotations import Kind, Split, concatenate, joined_classes
+from sora_det.datasets.identity import was_trained_on
 from sora_det.datasets.image_checks import check_images
+from sora_det.datasets.notes import Note, Notes
+from sora_det.datasets.options import DataOptions
 from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
 from sora_det.datasets.readers.layout import Layout
 from sora_det.datasets.readers.recognise import recognise
 
-__all__ = ["Dataset", "check_images", "open_dataset"]
+__all__ = ["DataOptions", "Dataset", "check_images", "open_dataset"]
 
 HELD_OUT_SHARE = 0.1
 """Of the training images, when the data has no validation split."""
@@ -30,31 +35,71 @@ _FOR_SCORING = _ORDER[3:]
 logger = logging.getLogger("sora_det")
 
 
-def open_dataset(path: str | Path) -> Dataset:
-    """Recognise a data set by its root, one split's folder, its `data.yaml`, or an annotation file or folder."""
-    path = os.path.abspath(os.path.expanduser(path))
-    return Dataset(Path(path), recognise(path))
+def open_dataset(
+    path: str | Path | Sequence[str | Path], options: DataOptions | Mapping[str, Any] | None = None
+) -> Dataset:
+    """Recognise a data set by its root, one split's folder, its `data.yaml`, or an annotation file or folder.
+
+    Several paths make one data set, whose classes are joined by name.
+    """
+    chosen = DataOptions.of(options)
+    given = [path] if isinstance(path, str | os.PathLike) else path
+    paths = dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in given)
+    members = [Dataset(Path(each), recognise(each), chosen) for each in paths]
+    if not members:
+        raise UserError("No data set was given. Name one with --data.")
+    return members[0] if len(members) == 1 else JoinedDataset(members)
 
 
 class Dataset:
     """The splits of a data set, each read when it is first asked for.
 
     Attributes:
-        path: what was opened.
+        path: what was opened; the first, if there are several `paths`.
         root: that folder, or the folder of that file.
         format: "visdrone", "seadronessee", "dior", "coco", "yolo" or "voc".
         classes: the class names, the same in every split.
         split_names: the splits that the files define.
     """
 
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path = path
+    def __init__(self, path: Path, layout: Layout, options: DataOptions) -> None:
+        self.path, self.paths, self.options = path, [path], options
         self.root = path if path.is_dir() else path.parent
         self.format = layout.format
         self.classes = layout.classes
         self.split_names = (*(n for n in _ORDER if n in layout.splits), *sorted(set(layout.splits) - set(_ORDER)))
         self._readers = layout.splits
         self._splits: dict[str, Split] = {}
+        self._notes = Notes()
+
+    def notes(self) -> list[Note]:
+        """Which files and rows are not used and why, and the choices that were made. Reads every split."""
+        return list(self._notes)
+
+    def report(self) -> None:
+        """Log the `notes`, one line each."""
+        for note in self.notes():
+            logger.log(logging.WARNING if note.problem else logging.INFO, "%s", note.line())
+
+    def for_scoring(
+        self, name: str | None = None, held_out: Sequence[str] | None = None, trained_on: Sequence[str | None] = ()
+    ) -> Split:
+        """`split`, without the images that any of the records `trained_on` holds, unless their split is named."""
+        split = self.split(name, held_out)
+        trained = np.any([np.zeros(len(split), bool), *(was_trained_on(split, each) for each in trained_on)], axis=0)
+        if not trained.any():
+            return split
+        found = f"{trained.sum():,} of the {len(split):,} images of {split.name}"
+        if name and self._resolve(name):
+            logger.warning("The weights were trained on %s, which flatters the scores.", found)
+            return split
+        if trained.all():
+            raise UserError(
+                f"{self.path}: the weights were trained on all images of {split.name}. Give other data, or score "
+                f"these all the same with --split {split.name if self._resolve(split.name) else self.split_names[0]}."
+            )
+        logger.warning("The weights were trained on %s. Only the others are scored.", found)
+        return split.subset(~trained)
 
     def split(self, name: str | None = None, held_out: Sequence[str] | None = None) -> Split:
         """A split by name. By default the one to score: val, else test, else the only one.
@@ -67,7 +112,7 @@ class Dataset:
             return (held_out and self._find(*held_out)) or self._default()
         found = self._resolve(name)
         if found is None and split_word(name) == "val":
-            return self._divide(self.training_split(None), seed=0)[1]
+            return self._pair(None, None, seed=0)[1]
         if found is None:
             raise UserError(f"{self.path}: has no split {name!r}. Choose from: {', '.join(self.split_names)}.")
         if found not in self._splits:
@@ -81,10 +126,15 @@ class Dataset:
         The names are used if the data has such splits with labels. Without a validation split, a seeded tenth of
         the training images is held out; a test split is never used for that unless it is named.
         """
+        training, validation = self._pair(train, val, seed)
+        self._report_boxes(training)
+        return training, validation
+
+    def _pair(self, train: str | None, val: str | None, seed: int, quiet: bool = False) -> tuple[Split, Split]:
         training = self.training_split(train)
         validation = self._labelled(val, "val")
         if validation is None or validation is training or len(kept := _not_in(training, validation)) == 0:
-            training, validation = self._divide(training, seed)
+            training, validation = self._divide(training, seed, quiet)
         elif len(kept) < len(training):
             logger.warning(
                 "%d images of %s are also in %s, and are left out of training.",
@@ -93,7 +143,6 @@ class Dataset:
                 validation.name,
             )
             training = training.subset(kept)
-        self._report_boxes(training)
         return training, validation
 
     def _resolve(self, name: str) -> str | None:
@@ -181,10 +230,60 @@ class Dataset:
                 logger.info("%s: boxes %s: %d (the first is in %s).", split.name, what, rows.sum(), first)
 
 
+class JoinedDataset(Dataset):
+    """Several data sets as one. `Split.known` marks the classes that each image's own set labels."""
+
+    def __init__(self, members: Sequence[Dataset]) -> None:
+        self._members = members
+        classes = joined_classes([member.classes for member in members])
+        names = dict.fromkeys(name for member in members for name in member.split_names)
+        formats = {member.format for member in members}
+        splits = {name: partial(self._joined_split, name) for name in names}
+        layout = Layout(formats.pop() if len(formats) == 1 else "mixed", classes, dict(splits))
+        super().__init__(members[0].path, layout, members[0].options)
+        self.paths = [member.path for member in members]
+
+    def notes(self) -> list[Note]:
+        return [note for member in self._members for note in member.notes()]
+
+    def training_split(self, name: str | None) -> Split:
+        return self._join("train", [member.training_split(name) for member in self._trainers()])
+
+    def _pair(self, train: str | None, val: str | None, seed: int, quiet: bool = False) -> tuple[Split, Split]:
+        """Each set validates on its own val or holds some out, unless a set was given only to validate on."""
+        trainers = self._trainers()
+        given = [split for each in self._members if each not in trainers and (split := each._labelled("val"))]
+        pairs = [
+            (each.training_split(train), None)
+            if given and not each._labelled("val")
+            else each._pair(train, val, seed, quiet)
+            for each in trainers
+        ]
+        training = self._join("train", [pair[0] for pair in pairs])
+        validation = self._join("val", [*(pair[1] for pair in pairs if pair[1]), *given])
+        return training.subset(_not_in(training, validation)), validation
+
+    def _default(self) -> Split:
+        return self._pair(None, None, 0, quiet=True)[1] if "val" in self.split_names else super()._default()
+
+    def _trainers(self) -> Sequence[Dataset]:
+        return [each for each in self._members if set(each.split_names) - set(_FOR_SCORING)] or self._members
+
+    def _joined_split(self, name: str) -> Split:
+        return self._join(name, [member.split(name) for member in self._members if name in member.split_names])
+
+    def _join(self, name: str, parts: Sequence[Split]) -> Split:
+        parts = [part for part in parts if part.labelled] or parts
+        if len({part.geometry for part in parts}) > 1:
+            point, box = (next(p.paths[0] for p in parts if p.geometry == each) for each in ("point", "box"))
+            raise UserError(f"{point} is labelled with points, and {box} with boxes. Give data of one kind.")
+        return concatenate(name, [part.among(self.classes) for part in parts])
+
+
 def _not_in(split: Split, other: Split) -> list[int]:
     """The indices of the images that `other` does not have, under any name or link."""
-    taken = set(map(_identity, other.paths))
-    return [index for index, path in enumerate(split.paths) if _identity(path) not in taken]
+    taken = {(_identity(path), other.window(index)) for index, path in enumerate(other.paths)}
+    return [index for index, path in enumerate(split.paths) if (_identity(path), split.window(index)) not in taken]
 
 
 def _identity(path: str) -> object:
