@@ -87,6 +87,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
         trained_on: a packed fingerprint of each image that training saw.
         thresholds: each class's score threshold, chosen on validation.
         geometry: what an object is. A point is the centre of the network's box.
+        count_calibration: for each class, what `count_interval` needs; None for one with too few validation objects.
     """
 
     architecture: dict[str, Any]
@@ -99,10 +100,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
     trained_on: str | None = None
     thresholds: tuple[Share, ...] | None = None
     geometry: Literal["box", "point"] = "box"
+    count_calibration: tuple[tuple[Positive, Positive, Positive] | None, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.thresholds is not None and len(self.thresholds) != len(self.classes):
-            raise ValueError("thresholds need one value for each class")
+        for name in ("thresholds", "count_calibration"):
+            if getattr(self, name) is not None and len(getattr(self, name)) != len(self.classes):
+                raise ValueError(f"{name} must have one entry for each class")
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

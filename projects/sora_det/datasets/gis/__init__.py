@@ -1,0 +1,1 @@
+"""Rasters with vector layers as training data."""
