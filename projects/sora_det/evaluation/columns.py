@@ -76,7 +76,10 @@ def gather_ground_truth(split: Split) -> GroundTruthRows:
 
 
 def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[DetectionRows, Counter[str]]:
-    """All detections in the order given, labelled as `split` does, and how many have each class that it lacks."""
+    """All detections in the order given, labelled as `split` does, and how many have each class that it lacks.
+
+    Those of a class that an image's own data set does not label are left out, as they cannot be judged.
+    """
     if len(detections) != len(split):
         raise ValueError(f"{len(detections)} Detections for {len(split)} images; give one per image, in order.")
     lookups = {classes: class_places(classes, split.classes) for classes in {each.classes for each in detections}}
@@ -97,6 +100,10 @@ def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[D
         boxes=np.concatenate([np.zeros((0, 4)), *(each.boxes for each in detections)]),
         scores=np.concatenate([np.zeros(0), *(each.scores for each in detections)]),
     )
+    if not np.isfinite(predictions.boxes.sum() + predictions.scores.sum()):  # from a network that has diverged
+        predictions = predictions[np.isfinite(predictions.boxes).all(axis=1) & np.isfinite(predictions.scores)]
+    if split.known is not None:
+        predictions = predictions[split.known[predictions.images, predictions.labels] | (predictions.labels == NO_CLASS)]
     return predictions, unknown
 
 

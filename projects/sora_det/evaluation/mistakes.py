@@ -11,6 +11,8 @@ import numpy as np
 from sora_det.datasets.annotations import NO_CLASS, Split
 from sora_det.evaluation.columns import DetectionRows, Rows
 from sora_det.evaluation.matching import assign
+from sora_det.evaluation.outcomes import match_points
+from sora_det.evaluation.points import closest_matching, find_point_pairs
 from sora_det.evaluation.rules import RULES, prepare
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.detections import Detections
@@ -21,7 +23,7 @@ class Mistakes:
     """Every object, and every detection that counts, in exactly one of four sets.
 
     Attributes:
-        correct: the protocol's true positives at an overlap of 0.5.
+        correct: the protocol's true positives at an overlap of 0.5, or within its radius.
         confused: detections on an object that would otherwise be missed, with the wrong class.
         true_labels: the class of the object under each of `confused`.
         false_alarms: the other detections, repeats included.
@@ -51,7 +53,9 @@ class Mistakes:
 
 
 def find_mistakes(split: Split, detections: Sequence[Detections], scores: Scores) -> Mistakes:
-    """Sort out the detections from `scores.confidence` up, under the protocol and cap of `scores`."""
+    """Sort out the detections under the protocol of `scores`: boxes from its confidence up, points at its thresholds."""
+    if scores.radius:
+        return _point_mistakes(split, detections, scores.radius.value, scores.thresholds)
     prepared = prepare(split, detections, RULES[scores.protocol], scores.max_detections)
     prepared = replace(prepared, detections=prepared.detections[prepared.detections.scores >= scores.confidence])
     matches = assign(prepared.pairs().deferring(prepared.excused), prepared.excused)
@@ -74,4 +78,23 @@ def find_mistakes(split: Split, detections: Sequence[Detections], scores: Scores
         ground_truth.labels[swaps.ground_truth],
         predictions.without(swaps.detections),
         ground_truth.without(swaps.ground_truth),
+    )
+
+
+def _point_mistakes(
+    split: Split, detections: Sequence[Detections], radius: float, thresholds: Sequence[float]
+) -> Mistakes:
+    outcomes = match_points(split, detections, radius)
+    assert outcomes.pairs is not None and outcomes.radius is not None
+    above = outcomes.above(thresholds)
+    matches = closest_matching(outcomes.pairs[above[outcomes.pairs.detections]], outcomes.radius)
+    predictions = outcomes.detections.without(np.concatenate([matches.detections, np.flatnonzero(~above)]))
+    objects = outcomes.objects.without(matches.ground_truth)
+    swaps = closest_matching(find_point_pairs(predictions, objects, outcomes.radius, by_class=False), outcomes.radius)
+    return Mistakes(
+        outcomes.detections[matches.detections],
+        predictions[swaps.detections],
+        objects.labels[swaps.ground_truth],
+        predictions.without(swaps.detections),
+        objects.without(swaps.ground_truth),
     )

@@ -1,3 +1,4 @@
 """The protocols' names, apart from their code so that the command line starts without NumPy."""
 
-PROTOCOLS = ("visdrone", "coco", "voc", "ultralytics")
+POINTS = "points"
+PROTOCOLS = ("visdrone", "coco", "voc", "ultralytics", POINTS)

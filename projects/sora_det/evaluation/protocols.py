@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -13,10 +14,13 @@ from sora_det.datasets.annotations import Kind, Split
 from sora_det.evaluation import curves
 from sora_det.evaluation.columns import gather_ground_truth
 from sora_det.evaluation.matching import Pairs, assign
-from sora_det.evaluation.names import PROTOCOLS
+from sora_det.evaluation.names import POINTS, PROTOCOLS
+from sora_det.evaluation.outcomes import match_points
+from sora_det.evaluation.point_scores import score_points
 from sora_det.evaluation.rules import RULES, Rules, ScoringInput, prepare
 from sora_det.evaluation.scores import SIZES, Row, Scores
-from sora_det.geometry.detections import Detections
+from sora_det.evaluation.thresholds import thresholds_of
+from sora_det.geometry.detections import Detections, best_first
 
 logger = logging.getLogger("sora_det")
 
@@ -25,13 +29,13 @@ _COCO_CAPS = {"visdrone": 500, "seadronessee": 100}
 
 
 def default_protocol(split: Split) -> str:
-    """The data set's official protocol, else `coco`."""
-    return _OFFICIAL.get(split.format, "coco")
+    """`points` for points, else the data set's official protocol, else `coco`."""
+    return POINTS if split.geometry == "point" else _OFFICIAL.get(split.format, "coco")
 
 
 def detection_cap(split: Split, protocol: str | None = None) -> int:
     """How many boxes per image a detector should keep for this protocol."""
-    protocol = _choose(split, protocol)
+    protocol = choose_protocol(split, protocol)
     if protocol == "visdrone":
         return 500
     if protocol == "ultralytics":
@@ -40,6 +44,8 @@ def detection_cap(split: Split, protocol: str | None = None) -> int:
         return _COCO_CAPS[split.format]
     ground_truth = gather_ground_truth(split)
     densest = int(np.bincount(ground_truth.images[ground_truth.kinds == Kind.OBJECT]).max(initial=0))
+    if protocol == POINTS:  # it has no cap, so there must be room for false alarms and for repeats not yet merged
+        return max(1000, 5 * densest)
     steps = (100, 300, 500) if protocol == "coco" else (300, 500)
     return next((step for step in steps if step >= densest), -(-densest // 1000) * 1000)
 
@@ -50,6 +56,8 @@ def score(
     protocol: str | None = None,
     max_detections: int | None = None,
     *,
+    radius: float | None = None,
+    thresholds: Sequence[float] | None = None,
     warn: bool = True,
 ) -> Scores:
     """Score one `Detections` per image, in the split's order. Classes are matched by name, ignoring case.
@@ -57,20 +65,47 @@ def score(
     Args:
         protocol: one of `PROTOCOLS`; by default the data set's official one.
         max_detections: replaces the protocol's cap.
+        radius: for `points`, in metres if the split's GSDs are known, else in pixels. By default from the labels.
+        thresholds: for `points`, one for each of the detector's classes. By default they are chosen on this split.
         warn: log the result's `notes`.
     """
-    protocol = _choose(split, protocol)
+    protocol = choose_protocol(split, protocol, radius)
     if not split.labelled:
         raise UserError(f"The split {split.name!r} has no labels, so it cannot be scored. Choose another with --split.")
     if max_detections is not None and max_detections < 1:
         raise UserError(f"The cap on detections is {max_detections}; it must be at least 1.")
+    if protocol == POINTS:
+        if max_detections is not None:
+            detections = [best_first(each)[:max_detections] for each in detections]
+        scores = _score_points(split, detections, radius, thresholds)
+    else:
+        scores = _score_boxes(split, detections, protocol, max_detections)
+    if warn:
+        for note in scores.notes:
+            logger.warning(note)
+    return scores
+
+
+def _score_points(
+    split: Split, detections: Sequence[Detections], radius: float | None, thresholds: Sequence[float] | None
+) -> Scores:
+    outcomes = match_points(split, detections, radius)
+    if not len(outcomes.objects):
+        raise _no_objects(split)
+    notes = _unknown_classes(outcomes.unknown)
+    if radius is not None and outcomes.radius and outcomes.radius.unit == "px":
+        notes.append(f"The GSD of some images is unknown, so the radius is {outcomes.radius}. For metres, give --gsd.")
+    return score_points(split, outcomes, thresholds_of(outcomes) if thresholds is None else thresholds, tuple(notes))
+
+
+def _score_boxes(split: Split, detections: Sequence[Detections], protocol: str, max_detections: int | None) -> Scores:
     rules = RULES[protocol]
     cap = max_detections or (None if protocol == "voc" else detection_cap(split, protocol))
     prepared = prepare(split, detections, rules, cap)
     pairs = prepared.pairs()
     whole = _Tally(prepared, pairs, len(split.classes))
     if not len(whole.labels):
-        raise UserError(f"The split {split.name!r} holds no objects to score against. Choose another with --split.")
+        raise _no_objects(split)
 
     columns = whole.average_precisions()
     confidence, precision, recall = whole.best_f1()
@@ -92,9 +127,6 @@ def score(
         per_size[name] = {"objects": int(part.objects.sum()), **means}
 
     notes = _notes(prepared, len(split.classes), cap)
-    if warn:
-        for note in notes:
-            logger.warning(note)
     shapes = {
         split.classes[n]: curve.at(curves.RECALLS) for n, curve in zip(whole.labels, whole.curves[0], strict=True)
     }
@@ -181,17 +213,29 @@ def _match(pairs: Pairs, prepared: ScoringInput, rules: Rules) -> list[Pairs]:
     return matches
 
 
-def _choose(split: Split, protocol: str | None) -> str:
+def choose_protocol(split: Split, protocol: str | None, radius: float | None = None) -> str:
+    """`protocol` or the split's default, if it suits the split and the radius."""
     if protocol is not None and protocol not in PROTOCOLS:
         raise UserError(f"There is no protocol {protocol!r}. Choose one of {', '.join(PROTOCOLS)}.")
-    return protocol or default_protocol(split)
+    protocol = protocol or default_protocol(split)
+    if protocol != POINTS and split.geometry == "point":
+        raise UserError(f"The protocol {protocol} scores boxes, and the labels are points. Use --protocol points.")
+    if protocol != POINTS and radius is not None:
+        raise UserError(f"The protocol {protocol} has no radius. Add --protocol points, or leave --radius out.")
+    return protocol
+
+
+def _no_objects(split: Split) -> UserError:
+    return UserError(f"The split {split.name!r} holds no objects to score against. Choose another with --split.")
+
+
+def _unknown_classes(unknown: Counter[str]) -> list[str]:
+    listed = ", ".join(f"{name!r} ({count:,})" for name, count in unknown.most_common())
+    return [f"Detections of classes that the data lacks are left out: {listed}."] if unknown else []
 
 
 def _notes(prepared: ScoringInput, classes: int, cap: int | None) -> tuple[str, ...]:
-    notes = []
-    if prepared.unknown:
-        listed = ", ".join(f"{name!r} ({count:,})" for name, count in prepared.unknown.most_common())
-        notes.append(f"Detections of classes that the data lacks are left out: {listed}.")
+    notes = _unknown_classes(prepared.unknown)
     objects, each_class = prepared.ground_truth[~prepared.excused], prepared.rules.capping == "best of each class"
     groups, counts = np.unique(objects.images * classes + each_class * objects.labels, return_counts=True)
     if cap and counts.max(initial=0) > cap:

@@ -13,7 +13,8 @@ from sora_det.common.files import write_file
 from sora_det.common.limits import MAX_TEXT_BYTES
 from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Split
-from sora_det.evaluation.protocols import detection_cap, score
+from sora_det.evaluation.names import POINTS
+from sora_det.evaluation.protocols import choose_protocol, detection_cap, score
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.detections import Detections
 
@@ -24,7 +25,8 @@ _KEYS = ("format_version", "name", "format", "split", "images", "scores", "ultra
 
 def boxes_to_keep(split: Split, protocol: str | None = None) -> int:
     """A record holds the protocol's scores and the papers', so a detector must keep enough boxes for both."""
-    return max(detection_cap(split, protocol), detection_cap(split, "ultralytics"))
+    cap = detection_cap(split, protocol)
+    return cap if choose_protocol(split, protocol) == POINTS else max(cap, detection_cap(split, "ultralytics"))
 
 
 def write_record(
@@ -35,14 +37,17 @@ def write_record(
     scores: Scores,
     extra: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write `scores`, and those of the `ultralytics` protocol as well, since the papers' tables use it.
+    """Write `scores`, and for boxes those of the `ultralytics` protocol as well, since the papers' tables use it.
 
     `extra` holds what is known of `size`, `params_train`, `params_fused`, `gflops`, `latency_ms`, `device` and
     `command`; values of None are left out.
     """
-    papers = scores if scores.protocol == "ultralytics" else score(split, detections, "ultralytics", warn=False)
+    papers = None
+    if scores.protocol != POINTS:
+        same = scores.protocol == "ultralytics"
+        papers = (scores if same else score(split, detections, "ultralytics", warn=False)).to_json()
     known = {key: value for key, value in (extra or {}).items() if value is not None}
-    values = (FORMAT_VERSION, name, split.format, split.name, len(split), scores.to_json(), papers.to_json(), known)
+    values = (FORMAT_VERSION, name, split.format, split.name, len(split), scores.to_json(), papers, known)
     path = Path(folder, FILE_NAME)
     write_file(path, json.dumps(dict(zip(_KEYS, values, strict=True)), indent=1) + "\n")
     return path

@@ -1,4 +1,4 @@
-"""What sets the four protocols apart, as data, and the rows that each of them scores."""
+"""What sets the four box protocols apart, as data, and the rows that each of them scores."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class ScoringInput:
         detections: detections within the cap, by class and then by falling score.
         places: each detection's place, from 0, in the order that the cap goes by.
         ground_truth: objects and excused rows, by image.
-        excused: a mask of the truth.
+        excused: a mask of the ground truth.
         unknown: how many detections were left out, by the name of a class that the data lacks.
     """
 
@@ -131,8 +131,6 @@ def prepare(split: Split, detections: Sequence[Detections], rules: Rules, cap: i
     ground_truth = ground_truth[
         (ground_truth.labels != NO_CLASS) & np.isin(ground_truth.kinds, (Kind.OBJECT, *rules.excused))
     ]
-    if not np.isfinite(predictions.boxes.sum() + predictions.scores.sum()):  # from a network that has diverged
-        predictions = predictions[np.isfinite(predictions.boxes).all(axis=1) & np.isfinite(predictions.scores)]
     keep = np.ones(len(predictions), bool)
     if rules.toolkit:
         ground_truth = ground_truth[outside_regions(ground_truth, regions, split.shapes)]

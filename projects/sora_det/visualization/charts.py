@@ -69,9 +69,10 @@ def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
 def training_charts(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """A chart for each of validation, loss, its parts and the learning rate that the history has numbers for."""
     parts = list(dict.fromkeys(key for row in history for key in row if key.startswith("loss_")))
+    points_only = not any("AP" in row for row in history)
     charts = []
     for title, keys, form, from_zero in (
-        ("Validation, %", ["AP", "AP50"], ".2f", True),
+        ("Validation, %", ["F1", "P", "R"] if points_only else ["AP", "AP50"], ".2f", True),
         ("Loss", ["loss"], ".4g", False),
         ("Parts of the loss", parts, ".4g", False),
         ("Learning rate", ["lr"], ".3g", True),
@@ -94,10 +95,11 @@ def precision_chart(scores: Scores) -> dict[str, Any]:
     """Every class's curve; the most common classes get a colour each."""
     names = sorted(scores.curves, key=lambda name: -scores.per_class[name]["objects"])
     styles = [f"c{index}" if index < COLOURS else "faint" for index in range(len(names))]
+    within, key = (f"within {scores.radius}", "F1") if scores.radius else ("at IoU 0.5", "AP50")
     lines = [
-        Line(name, 100 * RECALLS, 100 * scores.curves[name], style, f"{scores.per_class[name]['AP50']:.1f}")
+        Line(name, 100 * RECALLS, 100 * scores.curves[name], style, f"{scores.per_class[name][key]:.1f}")
         for name, style in zip(names, styles, strict=True)
     ]
     if len(lines) > 1:
         lines.insert(0, Line("plain mean", 100 * RECALLS, np.array([line.ys for line in lines]).mean(axis=0), "mean"))
-    return line_chart("Precision at IoU 0.5, %, and each class's AP50", "recall, %", lines, span=100)
+    return line_chart(f"Precision {within}, %, and each class's {key}", "recall, %", lines, span=100)

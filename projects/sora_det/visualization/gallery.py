@@ -14,6 +14,7 @@ from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
 from sora_det.evaluation.columns import DetectionRows
 from sora_det.evaluation.mistakes import Mistakes
+from sora_det.evaluation.points import DEFAULT_RADIUS_PIXELS, Radius, centres
 from sora_det.geometry.boxes import clip, to_xywh
 from sora_det.media.images import read_image
 
@@ -26,8 +27,8 @@ _MOST_PIXELS = 100_000_000
 Marks = tuple[np.ndarray, Sequence[str]]  # boxes, and a caption for each
 
 
-def worst_pictures(split: Split, mistakes: Mistakes) -> list[dict[str, Any]]:
-    """The images with the most mistakes."""
+def worst_pictures(split: Split, mistakes: Mistakes, radius: Radius | None = None) -> list[dict[str, Any]]:
+    """The images with the most mistakes. Points are drawn as rings that are `radius` across."""
     pictures = []
     for image in _leaders(mistakes.per_image(len(split))):
         missed = mistakes.missed[mistakes.missed.images == image]
@@ -42,14 +43,15 @@ def worst_pictures(split: Split, mistakes: Mistakes) -> list[dict[str, Any]]:
             ),
             "false": _marks(split, mistakes.false_alarms, image),
         }
-        pictures.append(_picture(split, image, marks))
+        pictures.append(_picture(split, image, marks, radius and radius.value / radius.scales[image]))
     return pictures
 
 
 def busiest_pictures(split: Split, detections: DetectionRows) -> list[dict[str, Any]]:
     """The images with the most detections."""
+    ring = DEFAULT_RADIUS_PIXELS[0] if split.geometry == "point" else None
     return [
-        _picture(split, image, {"found": _marks(split, detections, image)})
+        _picture(split, image, {"found": _marks(split, detections, image)}, ring)
         for image in _leaders(np.bincount(detections.images))
     ]
 
@@ -63,7 +65,10 @@ def _marks(split: Split, detections: DetectionRows, image: int) -> Marks:
     return own.boxes, [f"{split.classes[n]} {score:.2f}" for n, score in zip(own.labels, own.scores, strict=True)]
 
 
-def _picture(split: Split, image: int, marks: Mapping[str, Marks]) -> dict[str, Any]:
+def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float | None) -> dict[str, Any]:
+    if ring:
+        reach = ring / 2 * np.array([-1, -1, 1, 1])
+        marks = {kind: (np.tile(centres(boxes), 2) + reach, captions) for kind, (boxes, captions) in marks.items()}
     height, width = split.shapes[image].tolist()
     everything = np.concatenate([boxes for boxes, _ in marks.values()])
     view = _view(clip(everything, width, height), width, height)
@@ -72,6 +77,7 @@ def _picture(split: Split, image: int, marks: Mapping[str, Marks]) -> dict[str, 
     return {
         "name": Path(split.paths[image]).name,
         "view": view,
+        "points": bool(ring),
         "cropped": view[2:] != (width, height),
         "photo": _photo(split.paths[image], view) if width * height <= _MOST_PIXELS else None,
         "counts": {kind: len(boxes) for kind, (boxes, _) in marks.items()},

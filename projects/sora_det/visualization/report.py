@@ -15,7 +15,7 @@ from sora_det.common.files import write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
 from sora_det.evaluation.columns import gather_detections
 from sora_det.evaluation.mistakes import Mistakes, find_mistakes
-from sora_det.evaluation.scores import SIZE_LABELS, Scores, cells
+from sora_det.evaluation.scores import COUNT_COLUMNS, SIZE_LABELS, Scores, cell, cells
 from sora_det.geometry.detections import Detections
 from sora_det.visualization import charts, gallery
 
@@ -39,7 +39,7 @@ def write_report(
     Args:
         detections: one per image of `split`; None or empty if the run made none.
         scores: None for a split without labels, or a run that stopped before validation.
-        history: a row per epoch: `epoch`, `minutes`, `lr`, `loss`, any `loss_*`, and `AP` and `AP50` if validated.
+        history: a row per epoch: `epoch`, `minutes`, `lr`, `loss`, any `loss_*`, and the summary of a validation.
         facts: labelled text for the top of the page, such as the weights and the command.
     """
     page: dict[str, Any] = {
@@ -53,7 +53,7 @@ def write_report(
         "pictures": [],
     }
     if split is not None and detections:
-        page |= _judged(split, detections, scores) if scores else _unjudged(split, detections)
+        page |= _scored_sections(split, detections, scores) if scores else _unscored_sections(split, detections)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -62,7 +62,14 @@ def write_report(
         lstrip_blocks=True,
     )
     html = environment.get_template("report.html").render(
-        page, version=__version__, cells=cells, size_labels=SIZE_LABELS, charts=charts, most_boxes=gallery.MOST_BOXES
+        page,
+        version=__version__,
+        cell=cell,
+        cells=cells,
+        count_columns=COUNT_COLUMNS,
+        size_labels=SIZE_LABELS,
+        charts=charts,
+        most_boxes=gallery.MOST_BOXES,
     )
     write_file(path, html.encode(errors="replace"))  # a file's name need not be valid Unicode
     return Path(path)
@@ -77,16 +84,16 @@ def _run_facts(split: Split | None, history: Sequence[Mapping[str, Any]]) -> dic
     return facts
 
 
-def _judged(split: Split, detections: Sequence[Detections], scores: Scores) -> dict[str, Any]:
+def _scored_sections(split: Split, detections: Sequence[Detections], scores: Scores) -> dict[str, Any]:
     mistakes = find_mistakes(split, detections, scores)
     return {
         "confidence": scores.confidence,
         "confusion": _confusion(mistakes, split.classes),
-        "pictures": gallery.worst_pictures(split, mistakes),
+        "pictures": gallery.worst_pictures(split, mistakes, scores.radius),
     }
 
 
-def _unjudged(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
+def _unscored_sections(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
     predictions, _ = gather_detections(split, detections)
     predictions = predictions[(predictions.scores >= _UNSCORED_CONFIDENCE) & (predictions.labels != NO_CLASS)]
     counts = np.bincount(predictions.labels, minlength=len(split.classes)).tolist()
