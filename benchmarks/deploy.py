@@ -27,8 +27,8 @@ import cv2
 import numpy as np
 import torch
 from fresh_weights import CONF, make_weights
-
 from predict import FRAME
+
 from sora_det import Detector
 from sora_det.compat.telemetry import silence_telemetry
 from sora_det.datasets.dataset import open_dataset

@@ -27,9 +27,9 @@ from PIL import Image
 
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.dataset import open_dataset
-from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.results import read_results, write_results
+from sora_det.evaluation.rules import RULES
 from sora_det.geometry.boxes import from_xywh, to_xywh
 from sora_det.geometry.detections import Detections
 from sora_det.visualization.report import write_report
@@ -143,7 +143,7 @@ def main() -> None:
         scoring, whole, _ = peers["pycocotools"]
         for name, (seconds, total, ap) in peers.items():
             print(f"{name:24}{seconds:7.3f} s {scoring / seconds:6.1f}x  AP {ap:.4f}  ({total:.2f} s with reading)")
-        for protocol in PROTOCOLS:
+        for protocol in RULES:
             seconds = min(timeit.repeat(lambda p=protocol: score(split, found, p, warn=False), number=1, repeat=3))
             ap = score(split, found, protocol, warn=False).summary["AP"]
             print(f"{'score ' + protocol:24}{seconds:7.3f} s {scoring / seconds:6.1f}x  AP {ap:.4f}")

@@ -39,7 +39,7 @@ def finder(monkeypatch):
     """Every `Detector` finds squares."""
     runtime = SquareFinder()
     monkeypatch.setattr("sora_det.inference.detector.open_runtimes", lambda *_: [runtime])
-    monkeypatch.setattr("sora_det.workflows.predict.fastest", lambda file, *_: file)
+    monkeypatch.setattr("sora_det.deploy.conversions.fastest", lambda file, *_: file)
     return runtime
 
 

@@ -6,8 +6,8 @@ import pytest
 from helpers.scoring_cases import CLASSES, make_detections, make_split, random_case
 from sora_det.datasets.annotations import NO_CLASS, Kind
 from sora_det.evaluation.mistakes import find_mistakes
-from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.protocols import score
+from sora_det.evaluation.rules import RULES
 
 
 def confusion_matrix(*arguments):
@@ -15,7 +15,7 @@ def confusion_matrix(*arguments):
     return np.array([[counts[true, taken] for taken in labels] for true in labels])
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", RULES)
 @pytest.mark.parametrize("seed", range(10))
 def test_every_box_is_counted_once(protocol, seed):
     ground_truth, found = random_case(seed)

@@ -9,12 +9,12 @@ from helpers import scoring_references as references
 from helpers.scoring_cases import CLASSES, make_detections, make_split, random_case
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Kind
-from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.protocols import default_protocol, detection_cap, score
+from sora_det.evaluation.rules import RULES
 from sora_det.geometry.detections import Detections
 
 SEEDS = range(60)
-every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+every_protocol = pytest.mark.parametrize("protocol", RULES)
 
 
 def grid(count, label=0, columns=200):

@@ -63,3 +63,15 @@ def random_case(seed, kinds=(), tied_scores=True):
     ground_truth[0].append((180, 180, 12, 12, 0, Kind.OBJECT))
     found[0].append((181, 180, 12, 12, 0, 0.5))
     return ground_truth, found
+
+
+def make_points(images, gsd=None, classes=CLASSES, **fields):
+    """A split of points. `images` holds a list of rows for each image: x, y, label."""
+    rows = [[(x, y, 0, 0, label) for x, y, label in image] for image in images]
+    gsds = None if gsd is None else np.broadcast_to(np.array(gsd, float), len(images))
+    return make_split(rows, classes, geometry="point", gsds=gsds, **fields)
+
+
+def make_point_detections(images, classes=CLASSES):
+    """Small boxes about points. `images` holds a list of rows for each image: x, y, label, score."""
+    return make_detections([[(x - 2, y - 2, 4, 4, *rest) for x, y, *rest in image] for image in images], classes)

@@ -103,7 +103,9 @@ def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[D
     if not np.isfinite(predictions.boxes.sum() + predictions.scores.sum()):  # from a network that has diverged
         predictions = predictions[np.isfinite(predictions.boxes).all(axis=1) & np.isfinite(predictions.scores)]
     if split.known is not None:
-        predictions = predictions[split.known[predictions.images, predictions.labels] | (predictions.labels == NO_CLASS)]
+        predictions = predictions[
+            split.known[predictions.images, predictions.labels] | (predictions.labels == NO_CLASS)
+        ]
     return predictions, unknown
 
 

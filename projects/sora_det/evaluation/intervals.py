@@ -25,7 +25,7 @@ Calibration = tuple[float, float, float]
 """One class's `ratio`, `independent` and `shared`."""
 
 _Z = NormalDist().inv_cdf((1 + COVERAGE) / 2)
-_LOG_FACTORS = np.linspace(-5, 5, 31)  # the variances that are tried, relative to the prior's
+_LOG_FACTORS = np.arange(-15, 16) / 3  # the variances that are tried, relative to the prior's
 _PRIOR_SPREAD = 1.2
 
 
@@ -56,20 +56,22 @@ def fit_calibration(objects: np.ndarray, detected: np.ndarray, hits: np.ndarray)
     # A few images cannot show how counts scatter, but their mistakes suggest it. So the variances are posterior
     # means, under log-normal priors about what that rate of mistakes would give.
     mistakes = (true + counted - 2 * hits.sum() + 2) / (true + counted + 2)
-    independent, shared = np.meshgrid(
-        mistakes / 2 * np.exp(_LOG_FACTORS), ratio * (mistakes / 3) ** 2 * np.exp(_LOG_FACTORS)
-    )
+    usual_shared = ratio * (mistakes / 2.5) ** 2
+    factors = np.stack(np.meshgrid(_LOG_FACTORS, _LOG_FACTORS))
+    independent, shared = mistakes / 2 * np.exp(factors[0]), usual_shared * np.exp(factors[1])
     variances = independent[..., None] + shared[..., None] * counts
-    prior = (_LOG_FACTORS[:, None] ** 2 + _LOG_FACTORS**2) / _PRIOR_SPREAD**2
-    deviance = (np.log(variances) + squares / variances) @ weights + prior
+    deviance = (np.log(variances) + squares / variances) @ weights + (factors**2).sum(axis=0) / _PRIOR_SPREAD**2
     posterior = np.exp((deviance.min() - deviance) / 2)
     first, second = (float(np.average(each, weights=posterior)) for each in (independent, shared))
 
-    # Errors need not be normal: widen until the images themselves are covered. Then add the ratio's own variance.
+    # Errors need not be normal: widen until the images themselves are covered.
     standardised = np.repeat(squares / (first + second * counts), weights)
     widening = max(float(np.quantile(standardised, COVERAGE, method="higher")) / _Z**2, 1)
-    second += first / counted + second * float(weights @ counts**2) / counted**2
-    return ratio, widening * first, widening * second
+    # Scatter beyond what independent mistakes can cause may not average out in a larger scene.
+    second = max(widening * second, float(weights @ (squares - min(first, mistakes / 2))) / counted)
+    # Add the ratio's own variance, and some for scenes of another density, where the two mistakes no longer cancel.
+    second += first / counted + second * float(weights @ counts**2) / counted**2 + usual_shared / 5
+    return ratio, widening * first, second
 
 
 def count_interval(count: int, calibration: Calibration | None) -> tuple[int, int] | None:

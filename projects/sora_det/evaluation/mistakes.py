@@ -53,7 +53,7 @@ class Mistakes:
 
 
 def find_mistakes(split: Split, detections: Sequence[Detections], scores: Scores) -> Mistakes:
-    """Sort out the detections under the protocol of `scores`: boxes from its confidence up, points at its thresholds."""
+    """Sort the detections under the protocol of `scores`: boxes from its confidence, points at its thresholds."""
     if scores.radius:
         return _point_mistakes(split, detections, scores.radius.value, scores.thresholds)
     prepared = prepare(split, detections, RULES[scores.protocol], scores.max_detections)

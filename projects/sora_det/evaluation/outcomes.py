@@ -55,7 +55,9 @@ def match(split: Split, detections: Sequence[Detections], radius: float | None =
     hits, counted = np.zeros(len(prepared.detections), bool), np.ones(len(prepared.detections), bool)
     hits[matches.detections] = counted[matches.detections] = ~prepared.excused[matches.ground_truth]
     objects = prepared.ground_truth[~prepared.excused]
-    return Outcomes(objects, prepared.detections[counted], hits[counted], *_classes(split, detections), prepared.unknown)
+    return Outcomes(
+        objects, prepared.detections[counted], hits[counted], *_classes(split, detections), prepared.unknown
+    )
 
 
 def match_points(split: Split, detections: Sequence[Detections], radius: float | None = None) -> Outcomes:

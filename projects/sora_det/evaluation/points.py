@@ -40,7 +40,7 @@ class Radius:
 
 @dataclass(frozen=True, eq=False)
 class PointPairs:
-    """P candidate matches, by detection and then by distance: rows of both sets, and their distance in `Radius.unit`."""
+    """P candidate matches, by detection and then by distance: rows of both sets, and a distance in m or px."""
 
     detections: np.ndarray
     ground_truth: np.ndarray

@@ -20,12 +20,10 @@ DEFAULT_THRESHOLD = 0.25
 _CANDIDATES = np.arange(10, 476) / 500
 _F1_KEPT = 0.95  # the share of the best F1 that a threshold must reach
 _LEAST_F1 = 0.05  # below this, the scores say too little to choose by
-_BORROWED_OBJECTS = 20
+_BORROWED_OBJECTS = 30
 
 
-def choose_thresholds(
-    split: Split, detections: Sequence[Detections], radius: float | None = None
-) -> tuple[float, ...]:
+def choose_thresholds(split: Split, detections: Sequence[Detections], radius: float | None = None) -> tuple[float, ...]:
     """For each class, the threshold whose count is nearest the true one, among those with nearly the best F1.
 
     The bound on F1 keeps false alarms from standing in for missed objects. Each class borrows some objects' worth of
