@@ -9,6 +9,7 @@ with read_base():
     from ._base_.runtime import *
 
 model.update(
+    network="two_stage",
     size=1280,
     nms_iou=0.5,
     backbone=dict(type="ResNet", depth=50, norm_eval=False),

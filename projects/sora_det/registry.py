@@ -5,12 +5,14 @@ Python-style configs import them from here. Other configs need `custom_imports =
 
 from __future__ import annotations
 
+from typing import Any
+
 from mmdet import registry as mmdet
 from mmengine import registry as mmengine
+from mmengine.registry import Registry
 
 from sora_det.engine.data import AerialDataset, AerialTrainingSet
 from sora_det.engine.detector import AerialDetector
-from sora_det.engine.head import DFLHead
 from sora_det.engine.hooks.checkpoints import RunFilesHook
 from sora_det.engine.hooks.deploy import DeployHook
 from sora_det.engine.hooks.ema import StepEMAHook
@@ -22,16 +24,13 @@ from sora_det.engine.metric import AerialMetric
 from sora_det.engine.optim.muon import Muon
 from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
 from sora_det.engine.parallel import AerialDDP
-from sora_det.models.backbones.gelan import SORABackbone, YOLOv9Backbone
 from sora_det.models.blocks import PRepConvBlock
-from sora_det.models.losses.assigner import PairListAssigner
-from sora_det.models.losses.task_aligned import TaskAlignedLoss
-from sora_det.models.necks.pgi import PGI
-from sora_det.models.necks.pyramid import SBFPN, YOLOv9Neck
+from sora_det.models.build import PARTS
+
+_REGISTRIES: dict[str, Registry] = {}
 
 for _registry, _parts in (
-    (mmdet.MODELS, (AerialDetector, SORABackbone, YOLOv9Backbone, PRepConvBlock, SBFPN, YOLOv9Neck, PGI, DFLHead)),
-    (mmdet.MODELS, (PairListAssigner, TaskAlignedLoss)),
+    (mmdet.MODELS, (AerialDetector, PRepConvBlock, *PARTS.values())),
     (mmdet.DATASETS, (AerialDataset, AerialTrainingSet)),
     (mmdet.METRICS, (AerialMetric,)),
     (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
@@ -42,4 +41,14 @@ for _registry, _parts in (
     (mmengine.MODEL_WRAPPERS, (AerialDDP,)),  # the Runner looks for wrappers in the root registry only
 ):
     for _part in _parts:
-        _registry.register_module(module=_part)
+        _REGISTRIES[_part.__name__] = _registry
+        if _part.__name__ not in _registry.module_dict:  # else the user's replacement came first
+            _registry.register_module(module=_part)
+        globals().pop(_part.__name__, None)
+
+
+def __getattr__(name: str) -> Any:
+    """The class that is registered under this name now, so that a config follows `register_module(force=True)`."""
+    if name not in _REGISTRIES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _REGISTRIES[name].module_dict[name]

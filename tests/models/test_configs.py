@@ -161,7 +161,7 @@ def test_the_loss_reads_nothing_back_from_the_device(config):
     """Meta tensors have no values, so anything that a CUDA graph cannot hold raises. These have every kind of layer."""
     with torch.device("meta"):
         network = network_of(config)
-    assert network.static
+    assert network.capturable
     with mock.patch("torch.autocast"):  # it does not know this device
         total_loss(loss_of(network, noise().to("meta"))).backward()
     assert all(parameter.grad is not None for parameter in network.parameters())

@@ -10,23 +10,26 @@ import torch
 from mmengine.model import BaseModel
 from torch import Tensor, nn
 
+from sora_det.engine.architecture import backbone_input, buildable, read_preprocessor, same_layers, without
 from sora_det.engine.data import Batch
+from sora_det.engine.initialisation import initialise
 from sora_det.engine.optim.ema import ModelEMA
 from sora_det.engine.optim.step import TrainingStep
 from sora_det.engine.optim.wrapper import SummingOptimWrapper
-from sora_det.engine.samples import read_ground_truth, stack_inputs, to_instances
 from sora_det.engine.settings import plain
 from sora_det.inference.detector import Detector
-from sora_det.models.build import build_network
-from sora_det.weights.files import SPEC_KEY
-from sora_det.weights.spec import ModelSpec, Preprocessing
+from sora_det.models.build import build_network, network_kind
+from sora_det.models.detectors.network import Network
+from sora_det.models.samples import Postprocessing, read_ground_truth, stack_inputs, to_instances
+from sora_det.weights.spec import RGB, SPEC_KEY, ModelSpec, Preprocessing
 
 
 class AerialDetector(BaseModel):
     """Any architecture that `build_network` knows, with `loss` and `predict` on `DetDataSample`s.
 
     It trains fast on the batches of `AerialTrainingSet`, and also takes those of MMDetection's own pipelines.
-    It predicts through `Detector`, on a fused copy, so it agrees with `sora-det predict`.
+    It predicts through `Detector`, on a fused copy, so it agrees with `sora-det predict`. An image that a pipeline
+    has resized is seen at that size.
 
     Args:
         classes: the class names; the head follows them.
@@ -34,6 +37,11 @@ class AerialDetector(BaseModel):
         nms_iou, max_detections: the NMS settings that are stored with the weights.
         score_thr: the lowest score that `predict` returns.
         source_size: see `Preprocessing`.
+        preprocessing: other fields of `Preprocessing`. Without a mean, an MMDetection backbone gets its usual one.
+        geometry: "box" or "point".
+        data_preprocessor: MMDetection's way to give the mean, the deviation and the order of the colours.
+        test_cfg: MMDetection's way to give the NMS settings; for an R-CNN, under `rcnn`.
+        init_cfg: MMDetection's, for the whole network. Each part may have its own.
         architecture: `backbone`, `neck`, `bbox_head` and so on.
     """
 
@@ -45,27 +53,73 @@ class AerialDetector(BaseModel):
         max_detections: int = 500,
         score_thr: float = 0.001,
         source_size: int | None = None,
+        preprocessing: Mapping[str, Any] | None = None,
+        geometry: str = "box",
+        data_preprocessor: Mapping[str, Any] | None = None,
+        test_cfg: Mapping[str, Any] | None = None,
+        init_cfg: Any = None,
         **architecture: Any,
     ) -> None:
         super().__init__()
-        self.score_thr = score_thr
         self.average: ModelEMA | None = None
         self._deployed: Detector | None = None
         self._step: TrainingStep | None = None
-        preprocessing = Preprocessing(size, source_size=source_size)
-        spec = ModelSpec(plain(architecture), tuple(classes), preprocessing, nms_iou, max_detections)
-        self._build(msgspec.json.decode(spec.to_json(), type=ModelSpec))
+        self._init_cfg = buildable(init_cfg)
+        parts, self.test_cfg = buildable(architecture), buildable(test_cfg or {})
+        if network_kind(parts) == "two_stage":
+            parts["test_cfg"] = self.test_cfg
+            self.test_cfg = self.test_cfg.pop("rcnn", {})
+        elif parts.pop("train_cfg", None):
+            raise ValueError("model.train_cfg is an R-CNN's; set model.bbox_head.assigner and .loss instead")
 
-    def _build(self, spec: ModelSpec) -> None:
+        fields = {"size": size, "source_size": source_size, **msgspec.to_builtins(plain(preprocessing or {}))}
+        if unknown := set(fields) - set(Preprocessing.__struct_fields__):
+            raise ValueError(f"model.preprocessing has no field {', '.join(sorted(unknown))}")
+        bands = tuple(fields.get("bands", RGB))
+        if data_preprocessor is None and fields.get("mean") is None and bands == RGB:
+            data_preprocessor = backbone_input(parts.get("backbone", {}))
+        if data_preprocessor is not None:
+            statistics, bgr = read_preprocessor(data_preprocessor, len(bands))
+            fields, parts = fields | statistics, {**parts, **({"bgr": True} if bgr else {})}
+
+        self._defaults = Postprocessing(score_thr, nms_iou, max_detections)
+        limits = self._defaults.updated(self.test_cfg, 1)
+        described = {"architecture": without(plain(parts)), "classes": list(classes), "preprocessing": fields}
+        described |= {"nms_iou": limits.nms_iou, "max_detections": limits.max_per_img, "geometry": geometry}
+        self._build(msgspec.convert(described, ModelSpec), parts)
+
+    def _build(self, spec: ModelSpec, parts: Mapping[str, Any] | None = None) -> None:
+        """From the config's own `parts`, or else from the description, which may be a stranger's."""
         self.spec = spec
-        self.network = build_network(spec.architecture, len(spec.classes))
+        architecture = spec.architecture if parts is None else parts
+        self.network = build_network(architecture, len(spec.classes), spec.preprocessing, trusted=parts is not None)
         self.network.to(self.data_preprocessor.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def update_spec(self, **fields: Any) -> None:
+        self.spec = msgspec.structs.replace(self.spec, **fields)
+
+    def adopt_normalisation(self, source: ModelSpec) -> None:
+        """Standardise the input as the weights that `source` describes expect it. Further bands keep their own."""
+        ours, theirs = self.spec.preprocessing, source.preprocessing
+        if ours.bands == theirs.bands:
+            self.network.bgr = source.architecture.get("bgr", False)
+            self.network.set_normalisation(theirs.mean, theirs.std)
+            layers = without(self.spec.architecture, ("bgr",))
+            self.update_spec(
+                architecture={**layers, "bgr": True} if self.network.bgr else layers,
+                preprocessing=msgspec.structs.replace(ours, mean=theirs.mean, std=theirs.std),
+            )
+
+    @property
+    def postprocessing(self) -> Postprocessing:
+        """The stored NMS settings, under those of the config's `test_cfg`."""
+        stored = self._defaults._replace(nms_iou=self.spec.nms_iou, max_per_img=self.spec.max_detections)
+        head = getattr(self.network, "head", None)
+        return stored.updated(self.test_cfg, len(head.strides) if head else 1)
+
     def init_weights(self) -> None:
-        """Our layers initialise themselves; MMDetection's parts are asked to."""
-        for part in self.network.children():
-            if callable(initialise := getattr(part, "init_weights", None)):
-                initialise()
+        """Our layers initialise themselves; other parts are asked to, and each `init_cfg` is applied."""
+        initialise(self.network, self._init_cfg, self.spec.classes)
 
     def forward(self, inputs: Any, data_samples: Sequence[Any] = (), mode: str = "tensor") -> Any:
         """`inputs` are `(3, H, W)` BGR images from 0 to 255, as `PackDetInputs` leaves them.
@@ -86,10 +140,17 @@ class AerialDetector(BaseModel):
         return self.network.loss(images, [each.to(images.device) for each in targets])
 
     def predict(self, inputs: Sequence[Tensor], data_samples: Sequence[Any], rescale: bool = True) -> Sequence[Any]:
-        images = (image.flip(0).permute(1, 2, 0).byte().contiguous().cpu().numpy() for image in inputs)
-        for sample, detections in zip(data_samples, self.deployed.stream(images), strict=True):
-            scale_factor = sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
-            sample.pred_instances = to_instances(detections.boxes, detections.scores, detections.labels, scale_factor)
+        if any("scale_factor" in sample for sample in data_samples):
+            network, settings = self.averaged, self.postprocessing
+            with torch.no_grad():
+                candidates = network.candidates(stack_inputs(inputs), settings.candidates)
+            results = settings.apply(candidates, data_samples, rescale)
+        else:
+            images = (stack_inputs([x])[0, :, : x.shape[1], : x.shape[2]].permute(1, 2, 0) for x in inputs)
+            detected = self.deployed.stream(image.byte().contiguous().cpu().numpy() for image in images)
+            results = [to_instances(each.boxes, each.scores, each.labels) for each in detected]
+        for sample, instances in zip(data_samples, results, strict=True):
+            sample.pred_instances = instances
         return data_samples
 
     def train_step(self, data: Any, optim_wrapper: Any, parallel: nn.Module | None = None) -> dict[str, Tensor]:
@@ -102,13 +163,18 @@ class AerialDetector(BaseModel):
             self._step = TrainingStep(self.network, optim_wrapper)
         return self._step(data, parallel)
 
+    @property
+    def averaged(self) -> Network:
+        """The EMA of the network if one is kept, else the network."""
+        return self.network if self.average is None else self.average.network
+
     def deploy(self, **options: Any) -> None:
         """Predict from now on with a fused copy of the averaged weights, or else of the live ones.
 
         `options` are `Detector`'s. The weights that train are not touched.
         """
-        network = self.network if self.average is None else self.average.network
-        defaults = {"conf": self.score_thr, "tile": "off", "device": str(next(network.parameters()).device)}
+        network = self.averaged
+        defaults = {"conf": self.postprocessing.score_thr, "tile": "off", "device": str(next(network.parameters()).device)}
         self._deployed = Detector.from_network(network, self.spec, **{**defaults, **options})
 
     @property
@@ -132,7 +198,9 @@ class AerialDetector(BaseModel):
         self._deployed = None
         if SPEC_KEY in local_metadata:
             spec = ModelSpec.from_json(local_metadata[SPEC_KEY], "the checkpoint")
-            if (spec.architecture, spec.classes) != (self.spec.architecture, self.spec.classes):
+            alike = (spec.classes, spec.preprocessing.bands) == (self.spec.classes, self.spec.preprocessing.bands)
+            if not (alike and same_layers(spec.architecture, self.spec.architecture)):
                 self._build(spec)
+            self.adopt_normalisation(spec)
             self.spec = spec
         super()._load_from_state_dict(state, prefix, local_metadata, *rest)

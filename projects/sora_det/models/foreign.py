@@ -3,6 +3,7 @@
 Their description may come from a stranger's weights file. mmengine imports and calls any dotted name, mmcv
 evaluates the name of an NMS, and some registered classes load configs or checkpoints. So a description is checked
 whole before anything sees it: every name must be that of a registered layer, and all other text a bare word.
+The user's own config is a program anyway, and is not checked.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sora_det.models.layers import Conv
-from sora_det.models.own_parts import VARIABLE, import_own_parts
+from sora_det.models.own_parts import LOADING_KEYS, VARIABLE, import_own_parts
 
 _UPSTREAM = ("mmcv.", "mmdet.", "mmengine.", "mmyolo.")
-# The modules of the pinned releases whose classes read no file and evaluate nothing, given no _LOADING key.
+# The modules of the pinned releases whose classes read no file and evaluate nothing, given none of LOADING_KEYS.
 _LAYERS = (
     "mmcv.cnn.bricks.",
     "mmcv.ops.",
@@ -33,18 +34,22 @@ _LAYERS = (
     *(f"mmdet.models.task_modules.{name}." for name in ("assigners", "coders", "prior_generators", "samplers")),
     *(f"mmyolo.models.{name}." for name in ("backbones", "necks", "layers", "plugins")),
 )
-_LOADING = ("init_cfg", "pretrained")
 # Under these keys, `type` goes to eval or getattr instead of a registry.
 _OPERATORS = {"nms": "nms", "roi_layer": "RoIAlign"}
 _WORD = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)
 _MAX_DEPTH = 16
 
 
-def build_foreign(config: Mapping[str, Any]) -> nn.Module:
+def build_foreign(config: Mapping[str, Any], *, trusted: bool = False) -> nn.Module:
     """The module that `type` names, with or without "mmdet." or "mmyolo." before it. Raises ValueError if unsafe."""
-    check_description(config)
+    if not trusted:
+        check_description(config)
     arguments = ConfigDict(config)
-    scope, part = _look_up(arguments.pop("type", None))[0]
+    name = arguments.pop("type", None)
+    if trusted and isinstance(name, type):
+        scope, part = "mmyolo" if name.__module__.startswith("mmyolo.") else "mmdet", name
+    else:
+        scope, part = _look_up(name, trusted)[0]
     if not issubclass(part, nn.Module):
         raise ValueError(f"{part.__name__} is not a network part")
     try:
@@ -68,9 +73,9 @@ def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
                     raise ValueError(f"{where}.type is {item!r}; only {_OPERATORS[path[-1]]!r} is supported")
             elif key == "type":
                 _look_up(item)
-            elif key in _LOADING:
+            elif key in LOADING_KEYS:
                 if item is not None:
-                    raise ValueError(f"an architecture may not set {key}; give pretrained weights with --transfer")
+                    raise ValueError(f"a weights file may not set {key}")
             else:
                 check_description(key, path)
                 check_description(item, (*path, key))
@@ -79,13 +84,13 @@ def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
             check_description(item, (*path, str(index)))
     elif isinstance(value, str):
         # A list of pairs can stand in for a dict, so the keys that matter may not appear as values either.
-        if not _WORD.fullmatch(value) or value in ("type", *_LOADING):
+        if not _WORD.fullmatch(value) or value in ("type", *LOADING_KEYS):
             raise ValueError(f"{value!r} is not allowed in an architecture, whose text must be bare words")
     elif not isinstance(value, int | float | None):
         raise ValueError(f"{where} is a {type(value).__name__}, and an architecture is plain data")
 
 
-def _look_up(name: Any) -> list[tuple[str, type]]:
+def _look_up(name: Any, trusted: bool = False) -> list[tuple[str, type]]:
     """Every class that a registry might give for `name`, with its scope; MMYOLO's only if asked for or needed."""
     import_own_parts()
     prefix, _, bare = str(name).rpartition(".")
@@ -97,10 +102,13 @@ def _look_up(name: Any) -> list[tuple[str, type]]:
         for registry in (registries.MODELS, registries.MODELS.parent, registries.TASK_UTILS):
             registry.import_from_location()
             found += [(scope, registry.module_dict[bare])] if bare in registry.module_dict else []
-        if any(part.__module__.startswith(_UPSTREAM) and not part.__module__.startswith(_LAYERS) for _, part in found):
+        modules = [part.__module__ for _, part in found]
+        if not trusted and any(each.startswith(_UPSTREAM) and not each.startswith(_LAYERS) for each in modules):
             raise ValueError(f"{name} is not a backbone, neck, layer or R-CNN part, so an architecture may not name it")
         if found and isinstance(name, str):
             return found
+    if trusted and prefix and (part := import_module("mmdet.registry").MODELS.get(name)):  # as mmpretrain.ConvNeXt
+        return [("mmdet", part)]
     raise ValueError(f"no part is registered as {name!r}; if it is your own, set {VARIABLE} to its Python file")
 
 

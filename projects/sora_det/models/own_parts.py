@@ -8,6 +8,7 @@ import traceback
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -15,6 +16,20 @@ from sora_det.common.errors import UserError
 
 VARIABLE = "SORA_DET_PARTS"
 """Lists Python files that register parts, as PATH lists folders."""
+LOADING_KEYS = ("init_cfg", "pretrained")
+"""Entries of a part that say where its first weights come from. A config may have them; a weights file may not."""
+
+T = TypeVar("T", bound=type)
+
+
+def registered(part: T) -> T:
+    """The class that MMDetection's registry holds under this one's name: the user's, if they have replaced it.
+
+    Whoever registers a class has imported the registry, so it is never imported here.
+    """
+    import_own_parts()
+    registry = sys.modules.get("mmdet.registry")
+    return registry.MODELS.module_dict.get(part.__name__, part) if registry else part
 
 
 def import_own_parts() -> None:

@@ -30,9 +30,9 @@ def measure(network: Network, size: int = 640, *, fused: Network | None = None) 
     fused = fused or fuse(network)
     everything = count_parameters(network)
     side = sum(count_parameters(part) for name, part in network.named_children() if name.startswith("auxiliary"))
-    image = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=next(fused.parameters()).device)
+    image = torch.zeros(1, size, size, network.in_channels, dtype=torch.uint8, device=next(fused.parameters()).device)
     # The counter knows attention only when it is spelt out in matrix products.
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _Counter(shapes_only=network.static) as counter:
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _Counter(shapes_only=network.fixed_shapes) as counter:
         fused.candidates(image.permute(0, 3, 1, 2), 1)
     return {
         "params_train": everything - side,

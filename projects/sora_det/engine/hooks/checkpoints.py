@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
+from sora_det.engine.architecture import same_layers
 from sora_det.engine.metric import metric_of
 from sora_det.engine.parallel import unwrap
 from sora_det.engine.settings import config_name, describe_run
@@ -53,13 +54,6 @@ def fitness(row: Mapping[str, float]) -> float:
     return 0.9 * row["AP"] + 0.1 * row["AP50"]
 
 
-def _layers(architecture: Any) -> Any:
-    """Without `with_cp`, which changes the memory that training takes and not what it computes."""
-    if isinstance(architecture, Mapping):
-        return {key: _layers(value) for key, value in architecture.items() if key != "with_cp"}
-    return architecture
-
-
 class RunFilesHook(Hook):
     """Writes `last.pth` and the `last` and `best` weights after every epoch of `TrainLoop`, and loads them.
 
@@ -88,15 +82,17 @@ class RunFilesHook(Hook):
         if not runner._resume:
             state = {name.removeprefix(NETWORK_PREFIX): value for name, value in checkpoint["state_dict"].items()}
             adopt_weights(model.network, model.spec.classes, Weights(spec, state, source))
+            model.adopt_normalisation(spec)
             checkpoint["state_dict"] = model.state_dict()
             return
         if "training" not in checkpoint:
             raise UserError(f"{source}: holds weights only, so it cannot be resumed. Resume from {CHECKPOINT}.")
-        if (_layers(spec.architecture), spec.classes) != (_layers(model.spec.architecture), model.spec.classes):
+        if spec.classes != model.spec.classes or not same_layers(spec.architecture, model.spec.architecture):
             raise UserError(
                 f"{source}: was trained with another model or other classes. Resume with the same config and data, "
                 "or start a new run from it with --weights."
             )
+        model.adopt_normalisation(spec)
         self._resumed = {**checkpoint["training"], "averaged": checkpoint["state_dict"]}
         checkpoint["state_dict"] = checkpoint["training"]["live"]
         if runner.train_loop.budget is None:  # a changed batch or data set changes the length of an epoch

@@ -6,7 +6,7 @@ PyTorch's Muon takes matrices only, one at a time. Ours takes kernels, and treat
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,19 @@ INNER = "inner"
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
+_READERS = ("backbone", "stages", "second")  # modules whose first convolution reads the image
 
 
 def inner_kernels(model: nn.Module) -> set[Tensor]:
     """Those that map features to features: not the one that reads the image, the outputs, or depthwise ones."""
-    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
-    return {each.weight for each in convolutions if each.bias is None and each.weight.shape[1] > 3}
+    parts = [each for name, each in model.named_modules() if name.rpartition(".")[2] in _READERS]
+    stems = {next(_convolutions(part), None) for part in (model, *parts)}
+    inner = (each for each in _convolutions(model) if each not in stems and each.bias is None)
+    return {each.weight for each in inner if each.weight.shape[1] > 1}
+
+
+def _convolutions(module: nn.Module) -> Iterator[nn.Conv2d]:
+    return (each for each in module.modules() if isinstance(each, nn.Conv2d))
 
 
 class Muon(torch.optim.AdamW):

@@ -24,7 +24,7 @@ class TrainingStep:
         self.network, self.wrapper = network, wrapper
         if wrapper.device.type == "cpu":
             keep_freed_memory()
-        self.captured = CapturedPass(network, wrapper) if network.static and wrapper.capture else None
+        self.captured = CapturedPass(network, wrapper) if network.capturable and wrapper.capture else None
 
     def __call__(self, batch: Batch, parallel: Any = None) -> dict[str, Tensor]:
         """The loss terms, which stay on the device and hold only until the next call."""

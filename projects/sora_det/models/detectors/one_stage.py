@@ -18,7 +18,8 @@ from sora_det.models.losses.task_aligned import TaskAlignedLoss, unassigned_shar
 class OneStageNetwork(Network):
     """Backbone, neck and head, with an optional side branch and head that only training runs."""
 
-    static = True
+    kind = "one_stage"
+    fixed_shapes = capturable = half_precision = True
 
     def __init__(
         self,

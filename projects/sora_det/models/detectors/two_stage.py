@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sora_det.compat import max_iou  # noqa: F401  (registers the assigner)
-from sora_det.models.detectors.network import Network
-from sora_det.models.foreign import build_foreign
+from sora_det.models.detectors.network import IMAGENET_MEAN, IMAGENET_STD, Network
 from sora_det.models.heads.decode import Candidates
 from sora_det.models.losses.targets import GroundTruth
 
-# ImageNet's, so that a ResNet trained on it can be transferred.
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TERMS = ("loss_rpn_cls", "loss_rpn_bbox", "loss_cls", "loss_bbox")
 
 
@@ -38,11 +35,14 @@ class TwoStageNetwork(Network):
     """Takes the entries of MMDetection's `FasterRCNN` or `CascadeRCNN`, and keeps their weights' names.
 
     The box heads get `num_classes` from here. `test_cfg` has only `rpn`: the final NMS is the one that all our
-    networks share. Which proposals are sampled depends on values, so this network is not `static`.
+    networks share. Which proposals are sampled depends on values, so it has no `fixed_shapes`.
     """
+
+    kind = "two_stage"
 
     def __init__(
         self,
+        build: Callable[[Mapping[str, Any]], nn.Module],
         num_classes: int,
         backbone: nn.Module,
         neck: nn.Module,
@@ -64,13 +64,14 @@ class TwoStageNetwork(Network):
         self.backbone, self.neck = backbone, neck
         # The training limits ride in the head's own config, so that they are checked with it.
         rpn_training = {**train_cfg["rpn"], "proposals": train_cfg["rpn_proposal"]}
-        self.rpn_head: Any = build_foreign({**rpn_head, "train_cfg": rpn_training, "test_cfg": test_cfg["rpn"]})
-        self.roi_head: Any = build_foreign({**roi_head, "bbox_head": heads, "train_cfg": train_cfg["rcnn"]})
+        self.rpn_head: Any = build({**rpn_head, "train_cfg": rpn_training, "test_cfg": test_cfg["rpn"]})
+        self.roi_head: Any = build({**roi_head, "bbox_head": heads, "train_cfg": train_cfg["rcnn"]})
 
-    def normalise(self, images: Tensor) -> Tensor:
-        images = super().normalise(images)
-        mean, std = images.new_tensor([_MEAN, _STD])[..., None, None]
-        return (images - mean) / std
+    def set_normalisation(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+        """By default ImageNet's, which R-CNNs of format version 1 have and do not store."""
+        if mean is None and self.in_channels == len(IMAGENET_MEAN):
+            mean, std = IMAGENET_MEAN, IMAGENET_STD
+        super().set_normalisation(mean, std)
 
     def forward(self, images: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Each level's map, anchor scores and anchor offsets. In float32: MMDetection gives boxes the same type."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,8 @@ class DFLHead(nn.Module):
         box_width: of the box branches; by default YOLOv9's, which is at least 64.
         box_prior: how steeply each side's starting distribution falls with distance. At YOLOv9's 0 every box starts
             15 cells wide and barely overlaps a small object; at 0.5 it starts 3 cells wide.
+        assigner, loss, test_cfg: for `loss` and `predict`, which MMDetection's own detectors call.
+        train_cfg: those detectors pass it on; it must be empty.
     """
 
     def __init__(
@@ -44,8 +46,17 @@ class DFLHead(nn.Module):
         strides: Sequence[int] = (4, 8, 16, 32),
         box_width: int | None = None,
         box_prior: float = 0,
+        assigner: Mapping[str, Any] | None = None,
+        loss: Mapping[str, Any] | None = None,
+        train_cfg: Mapping[str, Any] | None = None,
+        test_cfg: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if train_cfg:
+            raise ValueError("DFLHead takes no train_cfg; set bbox_head.assigner and bbox_head.loss instead")
+        self.loss_configs = assigner or {"type": "PairListAssigner"}, loss or {"type": "TaskAlignedLoss"}
+        self.loss_parts: list[Any] = []
+        self.test_cfg = test_cfg
         self.num_classes = num_classes
         self.strides = tuple(strides)
         box_width = box_width or max(4 * BINS, in_channels[0] // 4)
@@ -66,6 +77,16 @@ class DFLHead(nn.Module):
 
         anchors = torch.cat([_anchors(x, stride) for x, stride in zip(maps, self.strides, strict=True)])
         return Predictions(run(self.box), run(self.cls), anchors)
+
+    def loss(self, x: Sequence[Tensor], batch_data_samples: Sequence[Any]) -> dict[str, Tensor]:
+        from sora_det.models.heads import dense_head  # imports mmengine, which our own networks do without
+
+        return dense_head.loss(self, x, batch_data_samples)
+
+    def predict(self, x: Sequence[Tensor], batch_data_samples: Sequence[Any], rescale: bool = False) -> list[Any]:
+        from sora_det.models.heads import dense_head
+
+        return dense_head.predict(self, x, batch_data_samples, rescale)
 
 
 def decode_boxes(box_logits: Tensor, anchors: Tensor) -> Tensor:
