@@ -1,4 +1,7 @@
-"""DIOR with horizontal boxes, on its official division: trainval to train on, test to score."""
+"""DIOR with horizontal boxes, on its official division: trainval to train on, test to score.
+
+A tenth of trainval is held out to choose the best epoch and the thresholds, so that test chooses nothing.
+"""
 
 dior_classes = [
     "airplane",
@@ -22,4 +25,4 @@ dior_classes = [
     "vehicle",
     "windmill",
 ]
-dior_data = dict(data_root="data/DIOR", roles=dict(train="trainval", val="test"))
+dior_data = dict(data_root="data/DIOR", roles=dict(train="trainval", val=None))

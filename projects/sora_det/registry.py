@@ -13,6 +13,7 @@ from mmengine.registry import Registry
 
 from sora_det.engine.data import AerialDataset, AerialTrainingSet
 from sora_det.engine.detector import AerialDetector
+from sora_det.engine.hooks.backbone import BackboneHook
 from sora_det.engine.hooks.checkpoints import RunFilesHook
 from sora_det.engine.hooks.deploy import DeployHook
 from sora_det.engine.hooks.ema import StepEMAHook
@@ -33,7 +34,7 @@ for _registry, _parts in (
     (mmdet.MODELS, (AerialDetector, PRepConvBlock, *PARTS.values())),
     (mmdet.DATASETS, (AerialDataset, AerialTrainingSet)),
     (mmdet.METRICS, (AerialMetric,)),
-    (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
+    (mmdet.HOOKS, (BackboneHook, DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
     (mmdet.LOOPS, (TrainLoop, DetectorValLoop, DetectorTestLoop)),
     (mmdet.OPTIMIZERS, (Muon,)),
     (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper,)),

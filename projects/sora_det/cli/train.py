@@ -5,12 +5,20 @@ from __future__ import annotations
 import argparse
 import time
 
-from sora_det.cli.options import add_device, add_runner_options, cfg_options, positive
+from sora_det.cli.options import (
+    add_data,
+    add_device,
+    add_runner_options,
+    cfg_options,
+    data_options,
+    data_paths,
+    positive,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_fast")
-    parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped; the classes come from it")
+    add_data(parser, "a data set as it is shipped; the classes come from it")
     parser.add_argument("--work-dir", metavar="D", help="for the weights and the report (default: work_dirs/CONFIG)")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=positive, metavar="N")
@@ -21,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", type=positive, metavar="N", help="the images' long side, a multiple of 32")
     parser.add_argument(
         "--weights", nargs="?", const="bundled", metavar="W", help="fine-tune these weights; alone, the bundled ones"
+    )
+    parser.add_argument(
+        "--backbone", metavar="NAME", help="a pretrained timm backbone, such as resnet18.a1_in1k, or its file"
     )
     parser.add_argument(
         "--transfer", metavar="FILE", help="start from the blocks shared with another model, such as yolov9s.pt"
@@ -38,10 +49,12 @@ def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
     from sora_det.workflows.train import train
 
-    names = ("work_dir", "epochs", "minutes", "batch", "size", "weights", "transfer", "device", "launcher", "verbose")
+    names: tuple[str, ...] = ("work_dir", "epochs", "minutes", "batch", "size", "weights", "transfer", "backbone")
+    names += ("device", "launcher", "verbose")
     train(
         args.config,
-        args.data,
+        data_paths(args),
+        data_options=data_options(args),
         resume=True if args.resume == "auto" else args.resume,
         started=started,
         options=cfg_options(args),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from sora_det.compat.packages import repair_package_lookup
 
 DEFAULT_DATA = "data/VisDrone"
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+
+Data = str | Path | Sequence[str | Path]
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -46,8 +48,10 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
     return config
 
 
-def set_data(config: Config, data: str | Path | None) -> None:
-    """Point every loader at one data set."""
-    for loader in LOADERS:
-        if data is not None and config.get(loader):
-            config[loader].dataset.data_root = str(data)
+def set_data(config: Config, data: Data | None, options: Mapping[str, Any] | None = None) -> None:
+    """Point every loader at one data set, which is read with these fields of `DataOptions`."""
+    for dataset in (config[loader].dataset for loader in LOADERS if config.get(loader)):
+        if data is not None:
+            dataset.data_root = str(data) if isinstance(data, str | Path) else [str(each) for each in data]
+        if options:
+            dataset.options = {**(dataset.get("options") or {}), **options}

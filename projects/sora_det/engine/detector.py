@@ -174,7 +174,11 @@ class AerialDetector(BaseModel):
         `options` are `Detector`'s. The weights that train are not touched.
         """
         network = self.averaged
-        defaults = {"conf": self.postprocessing.score_thr, "tile": "off", "device": str(next(network.parameters()).device)}
+        defaults = {
+            "conf": self.postprocessing.score_thr,
+            "tile": "off",
+            "device": str(next(network.parameters()).device),
+        }
         self._deployed = Detector.from_network(network, self.spec, **{**defaults, **options})
 
     @property

@@ -12,6 +12,7 @@ from torch import nn
 from torch.func import functional_call
 
 from sora_det.models.backbones.gelan import SORABackbone, YOLOv9Backbone
+from sora_det.models.backbones.pretrained import TimmBackbone
 from sora_det.models.detectors.network import Network
 from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.heads.dfl import DFLHead
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 
 PARTS: dict[str, type[nn.Module]] = {
     part.__name__: part
-    for part in (SORABackbone, YOLOv9Backbone, SBFPN, YOLOv9Neck, PGI, DFLHead, PairListAssigner, TaskAlignedLoss)
+    for part in (
+        *(SORABackbone, YOLOv9Backbone, TimmBackbone),
+        *(SBFPN, YOLOv9Neck, PGI, DFLHead, PairListAssigner, TaskAlignedLoss),
+    )
 }
 """Our parts by name. `sora_det.registry` puts them into MMDetection's registry."""
 
@@ -119,7 +123,7 @@ def _one_stage(
         raise ValueError(f"bbox_head is a {type(head).__name__}, and must be a DFLHead")
     side = side_head = None
     if auxiliary is not None:
-        side = build(auxiliary, in_channels=_describe_maps(bands, trunk)["in_channels"], image_channels=bands)
+        side = build(auxiliary, in_channels=_describe_maps(bands, trunk)["in_channels"], bands=bands)
         side_head = registered(DFLHead)(num_classes, side.out_channels, side.strides)
     return OneStageNetwork(trunk, pyramid, head, assigner, criterion, side, side_head, auxiliary_weight)
 

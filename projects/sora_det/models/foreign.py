@@ -9,19 +9,16 @@ The user's own config is a program anyway, and is not checked.
 from __future__ import annotations
 
 import re
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-import torch
 from mmcv.cnn import ConvModule
 from mmengine import ConfigDict, DefaultScope
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sora_det.models.layers import Conv
+from sora_det.models.meta_device import on_default_device, only_parameters_on_meta
 from sora_det.models.own_parts import LOADING_KEYS, VARIABLE, import_own_parts
 
 _UPSTREAM = ("mmcv.", "mmdet.", "mmengine.", "mmyolo.")
@@ -53,12 +50,12 @@ def build_foreign(config: Mapping[str, Any], *, trusted: bool = False) -> nn.Mod
     if not issubclass(part, nn.Module):
         raise ValueError(f"{part.__name__} is not a network part")
     try:
-        with DefaultScope.overwrite_default_scope(scope), _only_parameters_on_meta():
+        with DefaultScope.overwrite_default_scope(scope), only_parameters_on_meta():
             module = part(**arguments)
     except (AssertionError, AttributeError, NotImplementedError) as error:  # how upstream rejects its arguments
         raise ValueError(f"{part.__name__} rejects its arguments: {error!r}") from error
     _use_our_convolutions(module)
-    return _on_default_device(module)
+    return on_default_device(module)
 
 
 def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
@@ -110,34 +107,6 @@ def _look_up(name: Any, trusted: bool = False) -> list[tuple[str, type]]:
     if trusted and prefix and (part := import_module("mmdet.registry").MODELS.get(name)):  # as mmpretrain.ConvNeXt
         return [("mmdet", part)]
     raise ValueError(f"no part is registered as {name!r}; if it is your own, set {VARIABLE} to its Python file")
-
-
-@contextmanager
-def _only_parameters_on_meta() -> Iterator[None]:
-    """Weights files are built on the meta device, but upstream's constructors need their other tensors' values."""
-    if torch.get_default_device().type != "meta":
-        yield
-        return
-    builder = threading.get_ident()
-
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        own = threading.get_ident() == builder
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad) if own else None
-
-    with register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-        yield
-
-
-def _on_default_device(module: nn.Module) -> nn.Module:
-    """A buffer that is not stored stays off the meta device, since no weights file will give it its values back."""
-    device, stored = torch.get_default_device(), module.state_dict()
-    constants = {name: value for name, value in module.named_buffers(remove_duplicate=False) if name not in stored}
-    module.to(device)
-    if device.type == "meta":
-        for name, value in constants.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, value)
-    return module
 
 
 def _use_our_convolutions(module: nn.Module) -> None:

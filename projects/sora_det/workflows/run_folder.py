@@ -32,7 +32,9 @@ _COMMAND = ".command.json"
 
 class _Given(msgspec.Struct):
     options: dict[str, Any] = {}
-    data: str | None = None
+    data: str | list[str] | None = None
+    data_options: dict[str, str | list[str]] = {}
+    backbone: str | None = None
     weights: str | None = None
     transfer: str | None = None
 
@@ -84,10 +86,10 @@ def note_command(folder: Path, given: str) -> None:
 
 def recall(
     checkpoint: Path | None, options: Mapping[str, Any], folder: Path | None = None
-) -> tuple[dict[str, Any], dict[str, str], list[str] | None]:
+) -> tuple[dict[str, Any], dict[str, Any], list[str] | None]:
     """What a run was given, from its checkpoint or else from its `folder`.
 
-    Returns its options, under these new ones; its `data`, `weights` and `transfer`; and its classes in order.
+    Returns its options, under these new ones; its `data`, `weights` and their kin; and its classes in order.
     """
     stored = load_checkpoint(checkpoint) if checkpoint else {}
     if len(set(all_gather_object(stored.get("meta", {}).get("iter")))) > 1:
@@ -105,7 +107,11 @@ def recall(
                 f"{source}: its run had the option {key}={value}, which a file is not trusted to set. "
                 "Give it again with --cfg-options."
             )
-    paths = {name: path for name in ("data", "weights", "transfer") if (path := getattr(given, name))}
+    paths = {
+        name: path
+        for name in ("data", "data_options", "weights", "transfer", "backbone")
+        if (path := getattr(given, name))
+    }
     return {**earlier, **options}, paths, training.get("settings", {}).get("model.classes")
 
 

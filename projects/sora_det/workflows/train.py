@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import all_gather_object
+from mmengine.dist import all_gather_object, is_main_process
 from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.crops import Cropping
-from sora_det.datasets.dataset import Dataset, open_dataset
-from sora_det.engine.config import DEFAULT_DATA, load_config, set_data
+from sora_det.datasets.dataset import DataOptions, Dataset, open_dataset
+from sora_det.engine.config import DEFAULT_DATA, Data, load_config, set_data
 from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
 from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.hooks.reporting import REPORT, ReportHook
@@ -37,8 +37,9 @@ logger = logging.getLogger("sora_det")
 
 def train(
     config: str | Path,
-    data: str | Path | None = None,
+    data: Data | None = None,
     *,
+    data_options: DataOptions | Mapping[str, Any] | None = None,
     work_dir: str | Path | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
@@ -46,6 +47,7 @@ def train(
     size: int | None = None,
     weights: str | Path | None = None,
     transfer: str | Path | None = None,
+    backbone: str | None = None,
     resume: bool | str | Path = False,
     device: str | None = None,
     launcher: str = "none",
@@ -56,9 +58,11 @@ def train(
     """Train, and return the run's folder.
 
     Args:
+        data: a data set, or several to train on together. `data_options` say how to read them.
         minutes: how long the whole call takes, in place of `epochs`.
         weights: a file to start from, or "bundled".
         transfer: another model's weights, from which the blocks that both have are copied; see `transfer_weights`.
+        backbone: the name or file of a pretrained timm backbone.
         resume: True goes on from the folder's checkpoint, or starts if there is none; a path names the checkpoint.
             The data and options that are not given again are those that the run was given.
         options: dotted config keys, as in `--cfg-options`.
@@ -82,10 +86,13 @@ def train(
         if resume:
             cfg, launched = load_config(config, options), cfg.launcher
             cfg.launcher = launched
-        data = _absolute(data) or earlier.get("data")
-        if not (weights or transfer):
-            weights, transfer = earlier.get("weights"), earlier.get("transfer")
-        dataset = _follow_data(cfg, data, classes)
+        reading = {**({} if data else earlier.get("data_options", {})), **DataOptions.of(data_options).to_dict()}
+        data = (_absolute(data) if isinstance(data, str | Path | None) else [*map(_absolute, data)]) or earlier.get(
+            "data"
+        )
+        if not (weights or transfer or backbone):
+            weights, transfer, backbone = (earlier.get(name) for name in ("weights", "transfer", "backbone"))
+        dataset = _follow_data(cfg, data, reading, classes)
 
         start = checkpoint or (weights and weights_path(weights)) or cfg.get("load_from")
         if start and not checkpoint:
@@ -98,9 +105,10 @@ def train(
                 options |= fitted
             if start:
                 follow_weights(cfg, options, start)
-        given = {"options": plain(options), "data": data}
+        given = {"options": plain(options), "data": data, "data_options": reading}
         cfg.default_hooks.checkpoint.given = json.dumps(given, default=str)
         given |= {"weights": _absolute(weights and weights_path(weights)), "transfer": _absolute(transfer)}
+        given["backbone"] = backbone
         if transfer and not checkpoint:
             _add_transfer(cfg, transfer, start)
         cfg.update(work_dir=str(folder), resume=checkpoint is not None, load_from=str(start) if start else None)
@@ -113,17 +121,20 @@ def _absolute(path: str | Path | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None
 
 
-def _follow_data(cfg: Config, data: str | None, order: list[str] | None) -> Dataset:
+def _follow_data(cfg: Config, data: Data | None, reading: Mapping[str, Any], order: list[str] | None) -> Dataset:
     """Point the config at the data, and give the head its classes, in the resumed `order` if there is one."""
     root = data or cfg.train_dataloader.dataset.data_root
-    if not data and not Path(root).expanduser().exists():
+    if not data and isinstance(root, str) and not Path(root).expanduser().exists():
         raise UserError(f"{root}: no such folder. Say where the data set is with --data.")
     validation = cfg.val_dataloader.dataset if cfg.get("val_dataloader") else None
     if not data and validation and validation.data_root not in (root, DEFAULT_DATA):
         validation.update(roles=None, split=None)  # a data set of its own, of which nothing needs holding out
     else:
         set_data(cfg, root)
-    dataset = open_dataset(root)
+    set_data(cfg, None, reading)
+    dataset = open_dataset(root, cfg.train_dataloader.dataset.get("options"))
+    if is_main_process():
+        dataset.report()
     cfg.model.classes = list(order or dataset.classes)
     return dataset
 

@@ -81,7 +81,9 @@ class RunFilesHook(Hook):
             return
         if not runner._resume:
             state = {name.removeprefix(NETWORK_PREFIX): value for name, value in checkpoint["state_dict"].items()}
-            adopt_weights(model.network, model.spec.classes, Weights(spec, state, source))
+            adopt_weights(
+                model.network, model.spec.classes, Weights(spec, state, source), model.spec.preprocessing.bands
+            )
             model.adopt_normalisation(spec)
             checkpoint["state_dict"] = model.state_dict()
             return
