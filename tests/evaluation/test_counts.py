@@ -7,7 +7,9 @@ from helpers.scoring_cases import make_detections, make_split
 from sora_det.datasets.annotations import NO_CLASS, Kind
 from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.intervals import COVERAGE, count_calibration, count_interval, fit_calibration
+from sora_det.evaluation.names import PROTOCOLS
 from sora_det.evaluation.outcomes import match
+from sora_det.evaluation.protocols import score
 from sora_det.evaluation.results import read_results
 from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD, choose_thresholds, count_tables, counts_at
 
@@ -17,8 +19,8 @@ def scene(*classes):
     objects, detections = [], []
     for label, (right, wrong) in enumerate(classes):
         objects += [(20 * n, 40 * label, 10, 10, label) for n in range(len(right))]
-        detections += [(20 * n, 40 * label, 10, 10, label, score) for n, score in enumerate(right) if score]
-        detections += [(20 * n, 40 * label + 20, 10, 10, label, score) for n, score in enumerate(wrong)]
+        detections += [(20 * n, 40 * label, 10, 10, label, value) for n, value in enumerate(right) if value]
+        detections += [(20 * n, 40 * label + 20, 10, 10, label, value) for n, value in enumerate(wrong)]
     return make_split([objects]), make_detections([detections])
 
 
@@ -129,3 +131,11 @@ def test_intervals_cover_other_flights_of_real_data(real_data):
             if calibrations[place]
         ]
         assert len(shares) >= 5 and np.mean(shares) >= COVERAGE
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_ground_that_was_not_labelled_gives_no_false_alarm(protocol):
+    split = make_split([[(0, 0, 10, 10, 0), (100, 0, 140, 200, NO_CLASS, Kind.REGION)]], format="gis")
+    detections = make_detections([[(97, 20, 10, 10, 0, 0.9), (0, 0, 10, 10, 0, 0.8)]])
+    assert score(split, detections, protocol).fitness > 99
+    assert counts_at(split, detections, (0, 0, 0)).summary["detected"] == 1

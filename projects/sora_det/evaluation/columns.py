@@ -46,6 +46,13 @@ class Rows:
     def without(self: R, indices: np.ndarray) -> R:
         return self[np.bincount(indices, minlength=len(self)) == 0]
 
+    def centres(self) -> np.ndarray:
+        return (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+
+    def as_points(self: R) -> R:
+        """The centres, as boxes of no size."""
+        return replace(self, boxes=np.tile(self.centres(), 2))
+
     @cached_property
     def sides(self) -> np.ndarray:
         """`(2, N)` widths and heights as a file gave them: x + w - x is not always w, and ties depend on it."""

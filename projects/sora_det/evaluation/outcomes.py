@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split, class_places
-from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, R, gather_detections, gather_ground_truth
+from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, gather_detections, gather_ground_truth
 from sora_det.evaluation.matching import assign
-from sora_det.evaluation.points import PointPairs, Radius, centres, choose_radius, find_point_pairs, true_positives
+from sora_det.evaluation.points import PointPairs, Radius, choose_radius, find_point_pairs, true_positives
 from sora_det.evaluation.regions import outside_regions
 from sora_det.evaluation.rules import RULES, prepare
 from sora_det.geometry.detections import Detections
@@ -64,18 +64,14 @@ def match_points(split: Split, detections: Sequence[Detections], radius: float |
     """Match centres. The rows that are returned are boxes of no size."""
     reach = choose_radius(split, radius)
     rows = gather_ground_truth(split)
-    ignored, objects = rows[rows.kinds != Kind.OBJECT], _as_points(rows[rows.kinds == Kind.OBJECT])
+    ignored, objects = rows[rows.kinds != Kind.OBJECT], rows[rows.kinds == Kind.OBJECT].as_points()
     predictions, unknown = gather_detections(split, detections)
-    predictions = _as_points(predictions[predictions.labels != NO_CLASS])
+    predictions = predictions[predictions.labels != NO_CLASS].as_points()
     objects, predictions = (each[outside_regions(each, ignored, split.shapes)] for each in (objects, predictions))
     predictions = predictions[np.argsort(-predictions.scores, kind="stable")]
     pairs = find_point_pairs(predictions, objects, reach)
     hits = true_positives(pairs, len(predictions))
     return Outcomes(objects, predictions, hits, *_classes(split, detections), unknown, reach, pairs)
-
-
-def _as_points(rows: R) -> R:
-    return replace(rows, boxes=np.tile(centres(rows.boxes), 2))
 
 
 def _classes(split: Split, detections: Sequence[Detections]) -> tuple[tuple[str, ...], np.ndarray]:

@@ -53,10 +53,6 @@ class PointPairs:
         return PointPairs(self.detections[keep], self.ground_truth[keep], self.distances[keep])
 
 
-def centres(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, :2] + boxes[:, 2:]) / 2
-
-
 def choose_radius(split: Split, value: float | None = None) -> Radius:
     """`value`, or half the median spacing of the objects, held to `DEFAULT_RADIUS_PIXELS` and rounded to one digit."""
     if value is not None and not 0 < value < math.inf:
@@ -166,4 +162,4 @@ def closest_matching(pairs: PointPairs, radius: Radius) -> PointPairs:
 def _places(rows: Rows, scales: np.ndarray, reach: float, by_class: bool) -> np.ndarray:
     """`(N, 4)` coordinates in which points of different images (and classes) are out of each other's reach."""
     apart = 2 * reach * np.stack([rows.images, by_class * rows.labels], axis=1)
-    return np.concatenate([centres(rows.boxes) * scales[rows.images, None], apart], axis=1)
+    return np.concatenate([rows.centres() * scales[rows.images, None], apart], axis=1)

@@ -25,6 +25,9 @@ from sora_det.evaluation.regions import outside_regions
 from sora_det.geometry.detections import Detections
 
 _DECIMALS = np.arange(50, 100, 5) / 100
+# Reference tools score these, so each protocol treats their ignored regions as its own tool does. In other data, such
+# as a raster that is labelled in part, a detection whose centre is in a region never counts.
+_BENCHMARK_FORMATS = ("visdrone", "visdrone-vid", "seadronessee", "dior", "coco", "voc", "yolo")
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +135,9 @@ def prepare(split: Split, detections: Sequence[Detections], rules: Rules, cap: i
         (ground_truth.labels != NO_CLASS) & np.isin(ground_truth.kinds, (Kind.OBJECT, *rules.excused))
     ]
     keep = np.ones(len(predictions), bool)
-    if rules.toolkit:
+    if split.format not in _BENCHMARK_FORMATS:
+        keep = outside_regions(predictions.as_points(), regions, split.shapes)
+    elif rules.toolkit:
         ground_truth = ground_truth[outside_regions(ground_truth, regions, split.shapes)]
         keep = outside_regions(predictions, regions, split.shapes)
 

@@ -14,7 +14,7 @@ from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
 from sora_det.evaluation.columns import DetectionRows
 from sora_det.evaluation.mistakes import Mistakes
-from sora_det.evaluation.points import DEFAULT_RADIUS_PIXELS, Radius, centres
+from sora_det.evaluation.points import DEFAULT_RADIUS_PIXELS, Radius
 from sora_det.geometry.boxes import clip, to_xywh
 from sora_det.media.images import read_image
 
@@ -68,7 +68,9 @@ def _marks(split: Split, detections: DetectionRows, image: int) -> Marks:
 def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float | None) -> dict[str, Any]:
     if ring:
         reach = ring / 2 * np.array([-1, -1, 1, 1])
-        marks = {kind: (np.tile(centres(boxes), 2) + reach, captions) for kind, (boxes, captions) in marks.items()}
+        marks = {
+            kind: ((boxes + boxes[:, [2, 3, 0, 1]]) / 2 + reach, captions) for kind, (boxes, captions) in marks.items()
+        }
     height, width = split.shapes[image].tolist()
     everything = np.concatenate([boxes for boxes, _ in marks.values()])
     view = _view(clip(everything, width, height), width, height)
