@@ -3,7 +3,6 @@ import pytest
 import torch
 from torchvision.ops import batched_nms, box_iou
 
-from sora_det.geometry import nms as nms_module
 from sora_det.geometry.nms import nms, overlapping_pairs
 from sora_det.models.heads.decode import Candidates, suppress
 
@@ -42,10 +41,10 @@ def test_a_suppressed_box_suppresses_nothing():
     assert nms(chain, np.zeros(50, int), 0.7, 50).tolist() == list(range(0, 50, 2))
 
 
-def test_nms_stops_at_the_limit(monkeypatch):
+def test_nms_stops_at_the_limit():
     sizes = []
-    monkeypatch.setattr(nms_module, "overlapping_pairs", lambda *a: sizes.append(len(a[0])) or overlapping_pairs(*a))
-    assert len(nms(*clustered(0, 30_000), 0.7, 100)) == 100
+    kept = nms(*clustered(0, 30_000), 0.7, 100, lambda *a: sizes.append(len(a[0])) or overlapping_pairs(*a))
+    assert len(kept) == 100
     assert sum(sizes) < 3000
 
 

@@ -32,7 +32,7 @@ def detector():
 
 def test_another_threshold_gives_what_a_new_detector_would_and_leaves_the_first_alone():
     image = noise((70, 110))
-    before = Detector(size=96, conf=0)
+    before = Detector(size=96, conf=0.0001)
     everything = before(image)
     conf = float(np.median(everything.scores))
     raised = before.with_conf(conf)(image)
@@ -134,7 +134,7 @@ def test_an_unreadable_file_raises_after_the_results_before_it(tmp_path, good):
     [
         *({"size": size} for size in (0, 16, 10**5, 640.5, "640")),
         *({"tile": tile} for tile in ("on", "640", 8, None, False)),
-        *({"conf": conf} for conf in (-0.1, 25, float("nan"), "0.5", None)),
+        *({"conf": conf} for conf in (-0.1, 25, float("nan"), "0.5", True)),
         *({"weights": weights} for weights in ([], 3)),
         {"batch": 0},
         {"max_detections": 0},
@@ -192,7 +192,7 @@ def test_real_frames_score_alike_in_every_precision_and_better_in_tiles(real_dat
     images = [read_image(path) for path in split.paths]
 
     def ap(**options):
-        return score(split, Detector(conf=0.001, max_detections=500, **options)(images), "coco", warn=False).summary[
+        return score(split, Detector.for_scoring(max_detections=500, **options)(images), "coco", warn=False).summary[
             "AP"
         ]
 

@@ -10,7 +10,8 @@ from helpers.painted import ShapeFinder, assert_boxes, assert_same, colour, pain
 from sora_det import Detections, Detector, UserError
 from sora_det.inference import detector as detector_module
 from sora_det.inference import inputs as pixels
-from sora_det.inference.tiling.grid import MAX_TILE, loses_small_objects, plan_windows
+from sora_det.inference.scale import ScaleRule
+from sora_det.inference.tiling.grid import MAX_TILE, plan_windows
 from sora_det.inference.tiling.merging import Merger
 from sora_det.weights.spec import Preprocessing
 
@@ -18,7 +19,7 @@ from sora_det.weights.spec import Preprocessing
 SCENE = (448, 448)
 
 
-def tiled(blind_overview=False, **finder):
+def tiled(blind_overview=False, exclusive=True, **finder):
     """With `blind_overview`, only the tiles find anything, so that large objects must be stitched."""
 
     class Finder(ShapeFinder):
@@ -26,7 +27,7 @@ def tiled(blind_overview=False, **finder):
             blind = blind_overview and shape != images[0].shape[:2]
             return [each[: 0 if blind else None] for each in super().candidates(images, shape, min_score, limit)]
 
-    return Detector(Finder(**finder), tile=256, conf=0.1)
+    return Detector(Finder(**finder), tile=256, conf=0.1, exclusive=exclusive)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -58,9 +59,9 @@ def test_tiles_of_one_shape_cover_the_image_and_overlap(seed):
     ],
 )
 def test_tiling_starts_where_shrinking_would_lose_objects(shape, size, tiles):
-    assert loses_small_objects(shape, size) == bool(tiles)
+    windows = ScaleRule(Preprocessing(size)).plan(shape, None, "").windows
+    assert (len(windows) > 1) == bool(tiles)
     if tiles:
-        windows = plan_windows(shape, size, "auto")
         assert len(windows) == tiles + 1
         assert sum(w.height * w.width for w in windows if not w.overview) < 1.1 * shape[0] * shape[1]
         assert all(w.scale == 1 and max(w.shape) <= MAX_TILE for w in windows if not w.overview)
@@ -78,7 +79,7 @@ def test_automatic_tiles_show_objects_no_larger_than_training_did():
     boxes = [[400, 200, 480, 280], [1200, 800, 1320, 840]]
     assert_boxes(Detector(finder)(paint((1080, 1920), boxes)), boxes)
     assert finder.passes == [(1, (270, 480))]
-    windows = Detector(finder)._plan((9000, 12000))
+    windows = ScaleRule(finder.spec.preprocessing).plan((9000, 12000), None, "").windows
     assert len(windows) > 2 and all(w.scale == pytest.approx(1 / 4, abs=0.001) for w in windows if not w.overview)
 
 
@@ -117,7 +118,7 @@ def test_a_slanting_object_gives_one_whole_box(angle):
 
 @pytest.mark.parametrize("blind_overview", [False, True])
 def test_touching_and_nested_neighbours_stay_apart(blind_overview):
-    detector = tiled(blind_overview)
+    detector = tiled(blind_overview, exclusive=False)
     group = np.array([[0, 0, 100, 40], [0, 40, 100, 80], [100, 0, 116, 16], [116, 0, 132, 16], [40, 12, 56, 28]])
     for shift in range(50, 270, 7):
         assert_boxes(detector(paint(SCENE, group + shift)), group + shift, within=4)
@@ -138,11 +139,12 @@ def test_every_object_of_a_crowd_is_found_once(seed):
     assert_boxes(tiled()(paint((700, 900), boxes)), boxes, within=4)
 
 
-def test_the_limit_grows_with_the_area_unless_it_is_given():
+def test_only_scoring_has_a_cap_unasked_and_it_grows_with_the_area():
     boxes = crowd(0, (700, 900))
     image = paint((700, 900), boxes)
-    assert len(Detector(ShapeFinder(max_detections=12), tile="off")(image)) <= 12
-    assert len(Detector(ShapeFinder(max_detections=12), tile=256)(image)) == len(boxes)
+    assert len(Detector(ShapeFinder(900, max_detections=12))(image)) == len(boxes)
+    assert len(Detector.for_scoring(ShapeFinder(900, max_detections=12))(image)) == 12
+    assert len(Detector.for_scoring(ShapeFinder(max_detections=12), tile=256)(image)) == len(boxes)
     assert len(Detector(ShapeFinder(max_detections=12), tile=256, max_detections=30)(image)) == 30
 
 

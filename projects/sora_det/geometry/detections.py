@@ -4,8 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+from sora_det.common.errors import UserError
+from sora_det.geometry.kinds import GEOMETRIES, Geometry, GeometryName
+
+if TYPE_CHECKING:
+    import supervision
+
+
+class SourceScale(NamedTuple):
+    """The scale at which a source was searched.
+
+    Attributes:
+        zoom: pixels of the network's input per pixel of the source.
+        gsd: the source's metres per pixel, or None if that is not known.
+        reason: why this zoom, in plain words.
+    """
+
+    zoom: float
+    gsd: float | None
+    reason: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,21 +38,35 @@ class Detections:
         scores: float `(N,)`, from 0 to 1.
         labels: int64 `(N,)`, indices into `classes`.
         classes: every class name that the detector knows.
+        geometry: "box", or "point" if an object is only its box's centre.
+        scale: the scale at which the image was searched; None unless a `Detector` gave these.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
     classes: tuple[str, ...]
+    geometry: GeometryName = "box"
+    scale: SourceScale | None = None
 
     @classmethod
-    def empty(cls, classes: tuple[str, ...]) -> Detections:
-        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64), classes)
+    def empty(cls, classes: tuple[str, ...], geometry: GeometryName = "box") -> Detections:
+        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64), classes, geometry)
 
     @property
     def names(self) -> list[str]:
         """The class name of each object."""
         return [self.classes[label] for label in self.labels.tolist()]
+
+    @property
+    def kind(self) -> Geometry:
+        """The operations that apply to `boxes`."""
+        return GEOMETRIES[self.geometry]
+
+    @property
+    def points(self) -> np.ndarray:
+        """float `(N, 2)`: x and y of each point, or of each box's centre."""
+        return self.kind.centres(self.boxes)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -40,14 +75,40 @@ class Detections:
         """The objects picked by a mask, an index array or a slice."""
         return replace(self, boxes=self.boxes[keep], scores=self.scores[keep], labels=self.labels[keep])
 
+    def to_supervision(self) -> supervision.Detections:
+        """A copy for the annotators, zones and trackers of the `supervision` package."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise UserError("to_supervision needs supervision. Install it with: pip install supervision") from error
+        return supervision.Detections(
+            np.array(self.kind.bounds(self.boxes), np.float32),
+            confidence=self.scores.astype(np.float32),
+            class_id=self.labels.astype(int),
+            data={"class_name": np.array(self.names, str)},
+        )
+
 
 def best_first(detections: Detections) -> Detections:
     return detections[np.argsort(-detections.scores, kind="stable")]
 
 
 def concatenate(parts: Sequence[Detections], classes: tuple[str, ...]) -> Detections:
-    parts = [Detections.empty(classes), *parts]
+    """The objects of all parts, with the geometry and scale of the first."""
+    empty = Detections.empty(classes)
     boxes, scores, labels = (
-        np.concatenate([getattr(p, name) for p in parts]) for name in ("boxes", "scores", "labels")
+        np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in ("boxes", "scores", "labels")
     )
-    return Detections(boxes, scores, labels, classes)
+    return replace(parts[0] if parts else empty, boxes=boxes, scores=scores, labels=labels, classes=classes)
+
+
+def suppress(detections: Detections, max_overlap: float, limit: int | None = None) -> Detections:
+    """Class-wise NMS of detections that come best first."""
+    return detections[detections.kind.nms(detections.boxes, detections.labels, max_overlap, limit)]
+
+
+def rescale(detections: Detections, source: tuple[int, int], target: tuple[int, int]) -> Detections:
+    """Take detections from an image of height and width `source` to its resized copy, cut to its edges."""
+    kind = detections.kind
+    scaled = kind.scale(detections.boxes, target[1] / source[1], target[0] / source[0])
+    return replace(detections, boxes=kind.clip(scaled, target[1], target[0]))

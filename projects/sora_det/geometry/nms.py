@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sora_det.geometry.boxes import expand_ranges
 
+Pairs = tuple[np.ndarray, np.ndarray]
+
 _CHUNK = 2048
 
 
-def overlapping_pairs(boxes: np.ndarray, labels: np.ndarray, min_iou: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+def overlapping_pairs(boxes: np.ndarray, labels: np.ndarray, min_iou: float = 0.0) -> Pairs:
     """Indices `first < second` of every two boxes of one label whose IoU is above `min_iou`."""
     if len(boxes) < 2:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
@@ -44,16 +48,23 @@ def survivors(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return kept
 
 
-def nms(boxes: np.ndarray, labels: np.ndarray, iou: float, limit: int) -> np.ndarray:
+def nms(
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    iou: float,
+    limit: int | None = None,
+    pairs: Callable[[np.ndarray, np.ndarray, float], Pairs] = overlapping_pairs,
+) -> np.ndarray:
     """Indices of the first `limit` boxes that class-wise NMS keeps. Boxes come best first.
 
-    No box depends on a worse one, so the work stops as soon as `limit` are kept.
+    No box depends on a worse one, so the work stops as soon as `limit` are kept. `pairs` finds the boxes that clash.
     """
+    limit = len(boxes) if limit is None else limit
     kept = np.zeros(0, np.int64)
     start = 0
     while start < len(boxes) and len(kept) < limit:
         stop = min(start + max(_CHUNK, len(kept)), len(boxes))
         rows = np.concatenate([kept, np.arange(start, stop)])
-        kept = rows[survivors(len(rows), *overlapping_pairs(boxes[rows], labels[rows], iou))]
+        kept = rows[survivors(len(rows), *pairs(boxes[rows], labels[rows], iou))]
         start = stop
     return kept[:limit]

@@ -17,15 +17,19 @@ PAD_MULTIPLE = 32
 Shape = tuple[int, int]
 """Height and width in pixels."""
 
-_MIN_BLENDED_PIXELS = 200_000
-_MAX_TOTAL_WEIGHT = 65535 // 255  # the first sums are 16-bit
-_BAND = 64
+_CAMERA_ASPECTS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 256 / 135)
+_OPENCV_BANDS = 4
 
 
 def fitted_shape(shape: Shape, size: int) -> Shape:
     """The shape of an image once its long side is `size`."""
     scale = size / max(shape)
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
+
+def has_camera_aspect(shape: Shape) -> bool:
+    """Whether the sides are in a ratio that cameras give, to within 1%. Chips and mosaics seldom are."""
+    return any(math.isclose(max(shape) / min(shape), aspect, rel_tol=0.01) for aspect in _CAMERA_ASPECTS)
 
 
 def padded_shape(shape: Shape) -> Shape:
@@ -37,10 +41,12 @@ def resize(image: np.ndarray, shape: Shape) -> np.ndarray:
     """Shrink by averaging over areas, which keeps tiny objects from falling between samples; enlarge bilinearly."""
     if image.shape[:2] == shape:
         return image
-    if _blends_faster(image, shape):
-        return _blend(image, shape)
+    if image.ndim == 3 and image.shape[2] > _OPENCV_BANDS:
+        starts = range(0, image.shape[2], _OPENCV_BANDS)
+        return np.dstack([resize(image[..., start : start + _OPENCV_BANDS], shape) for start in starts])
     shrinking = max(shape) < max(image.shape[:2])
-    return cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+    resized = cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+    return resized.reshape(*shape, *image.shape[2:])  # OpenCV drops the axis of a single band
 
 
 @lru_cache(64)
@@ -54,38 +60,9 @@ def area_taps(before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
     return sources[used].clip(max=before - 1), weights[used]
 
 
-def _blends_faster(image: np.ndarray, shape: Shape) -> bool:
-    """Summing whole rows takes half of OpenCV's time at a ratio that is above 2 and not whole, but on one thread."""
-    sides = list(zip(image.shape[:2], shape, strict=True))
-    return (
-        (image.dtype, image.shape[2:]) == (np.uint8, (3,))
-        and image.shape[0] * image.shape[1] >= _MIN_BLENDED_PIXELS
-        and cv2.getNumThreads() <= 2
-        and any(before % after for before, after in sides)
-        and all(2 * after < before <= _MAX_TOTAL_WEIGHT * math.gcd(before, after) for before, after in sides)
-    )
-
-
-def _blend(image: np.ndarray, shape: Shape) -> np.ndarray:
-    """The area mean, rounded once. Rows are summed, then transposed and summed again, in bands that fit the cache."""
-    (rows, heights), (columns, widths) = map(area_taps, image.shape[:2], shape)
-    scale = 1 / (heights[:, 0].sum() * widths[:, 0].sum())
-    image, shrunk = np.ascontiguousarray(image), np.empty((*shape, 3), np.uint8)
-    for band in (slice(top, top + _BAND) for top in range(0, shape[0], _BAND)):
-        sums = _sum_rows(image, rows[:, band], heights[:, band].astype(np.uint16))
-        sums = _sum_rows(cv2.transpose(sums), columns, widths.astype(np.float32))
-        shrunk[band] = cv2.transpose(cv2.convertScaleAbs(sums, alpha=scale))
-    return shrunk
-
-
-def _sum_rows(image: np.ndarray, sources: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    taps = image.reshape(len(image), -1).take(sources, 0).astype(weights.dtype)
-    return np.einsum("tr,trc->rc", weights, taps).reshape(sources.shape[1], -1, 3)
-
-
 def to_canvas(images: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
-    """uint8 `(B, H, W, 3)`: the images resized to `shape`, and padded right and below."""
-    canvas = np.full((len(images), *padded_shape(shape), 3), PAD_VALUE, np.uint8)
+    """uint8 `(B, H, W, bands)`: the images resized to `shape`, and padded right and below."""
+    canvas = np.full((len(images), *padded_shape(shape), images[0].shape[2]), PAD_VALUE, np.uint8)
     for place, image in zip(canvas, images, strict=True):
         place[: shape[0], : shape[1]] = resize(image, shape)
     return canvas

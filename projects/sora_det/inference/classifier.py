@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,7 @@ import torch
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import class_places
-from sora_det.geometry.detections import Detections, best_first, concatenate
-from sora_det.geometry.nms import nms
+from sora_det.geometry.detections import Detections, best_first, concatenate, suppress
 from sora_det.inference.runtimes.torch_runtime import choose_dtype, for_inference, gpu_turn
 from sora_det.weights.classifier import cut_crops, load_classifier
 
@@ -65,10 +65,6 @@ def rescore(
     rows, top = np.arange(len(detections)), probabilities.argmax(1)
     scores = np.where(own >= 0, detections.scores * (1 - mix + mix * probabilities[rows, own]), detections.scores)
     others = class_places(known, detections.classes)[top]
-    added = Detections(detections.boxes, detections.scores * mix * probabilities[rows, top], others, detections.classes)
-    parts = [
-        Detections(detections.boxes, scores, detections.labels, detections.classes),
-        added[(own >= 0) & (own != top) & (others >= 0)],
-    ]
-    pooled = best_first(concatenate(parts, detections.classes))
-    return pooled[nms(pooled.boxes, pooled.labels, nms_iou, len(pooled))]
+    added = replace(detections, scores=detections.scores * mix * probabilities[rows, top], labels=others)
+    parts = [replace(detections, scores=scores), added[(own >= 0) & (own != top) & (others >= 0)]]
+    return suppress(best_first(concatenate(parts, detections.classes)), nms_iou)

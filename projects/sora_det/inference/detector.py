@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
@@ -15,42 +14,50 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_SIZE
 from sora_det.common.pipeline import batched, ordered_map
-from sora_det.geometry.detections import Detections, best_first, concatenate
-from sora_det.geometry.resize import PAD_MULTIPLE, Shape, rescale_boxes
+from sora_det.geometry.detections import Detections, best_first, concatenate, rescale
+from sora_det.geometry.resize import PAD_MULTIPLE
+from sora_det.inference.ensemble import check_members, relative_zoom, stored_thresholds
+from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.fusion import joint_classes
 from sora_det.inference.inputs import ImageInput, as_reader, as_readers, read_window
+from sora_det.inference.options import checked_conf, checked_gsd, checked_range, checked_tile, class_mask, whole_number
 from sora_det.inference.runtimes.loading import Runtime, WeightsSource, open_runtimes
-from sora_det.inference.tiling.grid import MIN_TILE, Window, loses_small_objects, plan_windows
+from sora_det.inference.scale import Plan, ScaleRule
+from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.merging import Merger
 from sora_det.inference.tiling.windows import Band, WindowReader
 from sora_det.inference.tta import MultiView
-from sora_det.weights.spec import ModelSpec
+from sora_det.weights.spec import RGB, ModelSpec
 
 if TYPE_CHECKING:
     from sora_det.models.detectors.network import Network
 
 MIN_VOTE = 0.05
 """Where several views vote on a score, boxes down to this take part even if `conf` is higher."""
+SCORING_CONF = 0.001
 MAX_BATCH = 256
 MAX_DETECTIONS = 1_000_000
+FRAMES_PER_TRIAL = 150
 
 _RESUME_ROWS = 2048
 
+ClassNames = str | Iterable[str]
+
 
 class _Job(NamedTuple):
-    """One window of an image. `windows` are all of that image's."""
+    """One window of an image. `pixels` is None if the window is skipped."""
 
-    windows: list[Window]
+    plan: Plan
     place: int
     pixels: np.ndarray | None
 
     @property
     def window(self) -> Window:
-        return self.windows[self.place]
+        return self.plan.windows[self.place]
 
 
 class Detector:
-    """Finds objects in images of any size.
+    """Finds objects in images of any size, at the scale at which its weights were trained.
 
     >>> found = Detector()("photo.jpg")
     >>> found.boxes, found.scores, found.names
@@ -58,62 +65,90 @@ class Detector:
     Args:
         weights: a weights file, checkpoint or exported model, or a list of them for an ensemble. By default the
             bundled weights.
-        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
-        size: the long side at which a whole image is seen. By default the one stored in the weights.
-        tile: "auto" cuts an image into tiles when shrinking it would lose small objects, and "off" never does.
-            A number always gives tiles of that side, seen at full resolution or, if `size` is given, at `size`.
-        conf: only scores above this are kept.
-        max_detections: the most boxes per image. By default the weights' limit, which for tiles grows with the area.
+        conf: only scores above this are kept. By default each class's stored threshold, else 0.25.
+        classes: the names of the classes to keep. By default all.
+        max_detections: the most boxes per image. By default there is no cap.
+        exclusive: whether an object gets one box, of one class. By default yes, unless the model is another tool's.
+        gsd: the sources' metres per pixel, where they do not say or are wrong.
+        value_range: the source values that map to black and white. By default the weights', else each source's own.
+        size: the long side at which a frame is seen. Other sources are zoomed by its ratio to the weights' own.
+        tile: "auto" follows the scale rule, and "off" sees every image whole at `size`. A number always gives tiles
+            of that side, seen at full resolution or, if `size` is given, at `size`.
         tta: also look at other sizes and at mirror images.
         classifier: the file of a crop classifier that rescores the detections.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         precision: "float32", "bfloat16" or "float16". By default the fastest that the device has.
         batch: images or tiles per pass. By default what suits the device.
         runtime: for an exported model, "openvino", "onnxruntime" or "tensorrt". By default the fastest installed.
+        scoring: follow the benchmarks' rules; see `for_scoring`.
 
     Attributes:
         classes: the class names, which `Detections.labels` index.
-        size: the long side in use.
-        device: the device in use.
+        spec: the description of the weights; in an ensemble, of those with the largest size.
+        size, device, bands, value_range: those in use.
     """
 
     def __init__(
         self,
         weights: WeightsSource | Sequence[WeightsSource] = None,
         *,
-        device: str | None = None,
+        conf: float | None = None,
+        classes: ClassNames | None = None,
+        max_detections: int | None = None,
+        exclusive: bool | None = None,
+        gsd: float | None = None,
+        value_range: tuple[float, float] | None = None,
         size: int | None = None,
         tile: str | int = "auto",
-        conf: float = 0.25,
-        max_detections: int | None = None,
         tta: bool = False,
         classifier: str | os.PathLike[str] | None = None,
+        device: str | None = None,
         precision: str | None = None,
         batch: int | None = None,
         runtime: str | None = None,
+        scoring: bool = False,
     ) -> None:
-        self._given_size = _whole_number("size", size, PAD_MULTIPLE, MAX_SIZE)
-        self._batch = _whole_number("batch", batch, 1, MAX_BATCH)
-        self._max_detections = _whole_number("max_detections", max_detections, 1, MAX_DETECTIONS)
-        if tile is None or (isinstance(tile, str) and tile not in ("auto", "off")):
-            raise UserError(f'tile {tile!r}: is unknown. Give "auto", "off" or the side of a tile in pixels.')
-        self._tile = _whole_number("tile", None if isinstance(tile, str) else tile, MIN_TILE, MAX_SIZE) or tile
-        self._conf = _threshold(conf)
+        size, tile = whole_number("size", size, PAD_MULTIPLE, MAX_SIZE), checked_tile(tile)
+        self._batch = whole_number("batch", batch, 1, MAX_BATCH)
+        self._max_detections = whole_number("max_detections", max_detections, 1, MAX_DETECTIONS)
+        self._conf = SCORING_CONF if scoring and conf is None else checked_conf(conf)
+        self._gsd, value_range = checked_gsd(gsd), checked_range(value_range)
 
         runtimes = open_runtimes(weights, device, precision, runtime)
-        sizes = [self._given_size or runtime.spec.preprocessing.size for runtime in runtimes]
-        self._lead: Runtime = runtimes[sizes.index(max(sizes))]
-        self.size: int = max(sizes)
+        specs = [each.spec for each in runtimes]
+        check_members(specs)
+        self._lead: Runtime = max(runtimes, key=lambda each: each.spec.preprocessing.size)
+        self.spec: ModelSpec = self._lead.spec
+        self._rule = ScaleRule(self.spec.preprocessing, size, tile)
+        self.size: int = self._rule.long_side
         self.device: str = self._lead.device
-        # A smaller size asks for speed, and must not bring on tiles.
-        self._usual_size: int = max(self.size, self._lead.spec.preprocessing.size)
-        self.classes: tuple[str, ...] = joint_classes([runtime.spec.classes for runtime in runtimes])
+        self.bands: tuple[str, ...] = self.spec.preprocessing.bands
+        self.value_range: tuple[float, float] | None = value_range or self.spec.preprocessing.value_range
+        self.classes: tuple[str, ...] = joint_classes([spec.classes for spec in specs])
+        self._stored_thresholds = stored_thresholds(specs, self.classes)
+        self._wanted = class_mask(classes, self.classes)
+        self._scoring = bool(scoring)
+        plain = scoring or getattr(self._lead, "foreign", False)
+        self._exclusive = not plain if exclusive is None else bool(exclusive)
+
         rescorer = None
         if classifier is not None:
             from sora_det.inference.classifier import Rescorer
 
-            rescorer = Rescorer(classifier, self.classes, self._lead.spec.nms_iou, self.device, precision)
-        members = [(runtime, each / self.size) for runtime, each in zip(runtimes, sizes, strict=True)]
+            if self.bands != RGB:
+                raise UserError(f"classifier: takes RGB, and the weights {', '.join(self.bands)}. Leave it out.")
+            rescorer = Rescorer(classifier, self.classes, self.spec.nms_iou, self.device, precision)
+        members = [(each, 1.0 if size else relative_zoom(each.spec, self.spec)) for each in runtimes]
         self._views: MultiView = MultiView(members, self.classes, bool(tta), rescorer)
+
+    @classmethod
+    def for_scoring(cls, weights: WeightsSource | Sequence[WeightsSource] = None, **options: Any) -> Detector:
+        """A detector at the same scale rule that gives what benchmarks score. The options are the constructor's.
+
+        Scores go down to 0.001, a box may have several classes, and a frame has at most `max_detections` boxes, by
+        default the weights' cap.
+        """
+        return cls(weights, scoring=True, **options)
 
     @classmethod
     def from_network(
@@ -130,59 +165,104 @@ class Detector:
 
         return cls(TorchRuntime(copy.deepcopy(network), spec, device, precision), precision=precision, **options)
 
+    @property
+    def thresholds(self) -> tuple[float, ...]:
+        """The score above which each class is kept."""
+        return tuple(self._stored_thresholds.tolist()) if self._conf is None else (self._conf,) * len(self.classes)
+
     def with_conf(self, conf: float) -> Detector:
         """This detector at another threshold. The two share their networks, so nothing is loaded."""
-        other = copy.copy(self)
-        other._conf = _threshold(conf)
-        return other
+        return self._with(conf=conf)
 
     @overload
-    def __call__(self, source: ImageInput) -> Detections: ...
+    def __call__(
+        self, source: ImageInput, *, conf: float | None = ..., classes: ClassNames | None = ..., gsd: float | None = ...
+    ) -> Detections: ...
     @overload
-    def __call__(self, source: list[Any] | tuple[Any, ...]) -> list[Detections]: ...
-    def __call__(self, source: Any) -> Detections | list[Detections]:
-        """The objects in a path, an RGB array, a PIL image or a `WindowReader`; for a list of them, a list."""
-        if isinstance(source, list | tuple):
-            return list(self.stream(source))
-        [detections] = self.stream([source])
-        return detections
+    def __call__(
+        self,
+        source: list[Any] | tuple[Any, ...],
+        *,
+        conf: float | None = ...,
+        classes: ClassNames | None = ...,
+        gsd: float | None = ...,
+    ) -> list[Detections]: ...
+    def __call__(
+        self, source: Any, *, conf: float | None = None, classes: ClassNames | None = None, gsd: float | None = None
+    ) -> Detections | list[Detections]:
+        """The objects in a path, a file's bytes, an array, a PIL image or a `WindowReader`; for a list, a list.
 
-    def stream(self, sources: Iterable[ImageInput]) -> Iterator[Detections]:
+        `conf`, `classes` and `gsd` replace the constructor's for this call.
+        """
+        several = isinstance(source, list | tuple)
+        results = list(self.stream(source if several else [source], conf=conf, classes=classes, gsd=gsd))
+        return results if several else results[0]
+
+    def stream(
+        self,
+        sources: Iterable[ImageInput],
+        *,
+        conf: float | None = None,
+        classes: ClassNames | None = None,
+        gsd: float | None = None,
+        video: bool = False,
+    ) -> Iterator[Detections]:
         """One result per source, in order, while the next few are read and run.
 
         `sources` is drawn from in the caller's thread. An array or reader is finished with before the next source
         is drawn. A source that cannot be read raises at its turn, after all earlier results, and ends the stream.
+        With `video`, the sources are one camera's frames, and a scale is kept for `FRAMES_PER_TRIAL` of them.
         """
-        if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable):
+        if isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable):
             raise UserError(f"stream takes several sources, not a {type(sources).__name__}. Put it in a list.")
+        detector = self._with(conf, classes, gsd)
         readers = as_readers(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
-        return self._images(job for reader in readers for job in _jobs(reader, self._plan(reader.shape)))
+        return detector._images(detector._stream_jobs(readers, FRAMES_PER_TRIAL if video else 1))
 
     def scan(self, source: ImageInput, start: int = 0) -> Iterator[Band]:
         """A huge image band by band, from the top, so that results can be saved and progress shown on the way.
 
         To go on after a stop, pass the last saved `Band.done` as `start`, with the same options. The bands that
-        follow are those of an unbroken scan. Only a strip above the stop is looked at again.
+        follow are those of an unbroken scan. Only a strip above the stop is searched again.
         """
         if self._max_detections:
             raise UserError("max_detections: a scan gives boxes before it has seen them all. Leave the limit out.")
         reader = as_reader(source)
-        windows = self._plan(reader.shape)
-        tops = sorted({window.top for window in windows})
+        plan = self._plan(reader)
+        tops = sorted({window.top for window in plan.windows})
         if not 0 <= start <= len(tops):
             raise UserError(f"start {start}: this scan has {len(tops)} steps. Resume with the options it began with.")
         if start == len(tops):
             return
         # The boxes that were waiting at the stop come back by running the windows that reach down to near it.
-        jobs = _jobs(reader, windows, skip_above=tops[start] - _RESUME_ROWS)
+        jobs = self._jobs(reader, plan, skip_above=tops[start] - _RESUME_ROWS / min(plan.scale.zoom, 1))
         for done, (detections, _) in enumerate(self._bands(jobs), 1):
             if done > start:
                 yield Band(detections, done, len(tops))
 
-    def _plan(self, shape: Shape) -> list[Window]:
-        scale = min(1, self._usual_size / (self._lead.spec.preprocessing.source_size or 1))
-        whole = self._tile == "auto" and not loses_small_objects(shape, self._usual_size, scale)
-        return plan_windows(shape, self.size, "off" if whole else self._tile, self._given_size, scale)
+    def _with(self, conf: float | None = None, classes: ClassNames | None = None, gsd: float | None = None) -> Detector:
+        other = copy.copy(self)
+        other._conf = self._conf if conf is None else checked_conf(conf)
+        other._wanted = self._wanted if classes is None else class_mask(classes, self.classes)
+        other._gsd = checked_gsd(gsd) or self._gsd
+        return other
+
+    def _plan(self, reader: WindowReader) -> Plan:
+        gsd, reason = getattr(reader, "gsd", None), getattr(reader, "gsd_reason", None) or "from the source"
+        if self._gsd is not None:
+            gsd, reason = self._gsd, "as given"
+        return self._rule.plan(reader.shape, gsd, reason)
+
+    def _stream_jobs(self, readers: Iterable[WindowReader], sources_per_plan: int) -> Iterator[_Job]:
+        planned = None
+        for index, reader in enumerate(readers):
+            if (key := (index // sources_per_plan, reader.shape, getattr(reader, "gsd", None))) != planned:
+                planned, plan = key, self._plan(reader)
+            yield from self._jobs(reader, plan)
+
+    def _jobs(self, reader: WindowReader, plan: Plan, skip_above: float = 0) -> Iterator[_Job]:
+        for place, window in enumerate(plan.windows):
+            yield _Job(plan, place, read_window(reader, window) if window.top + window.height > skip_above else None)
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []
@@ -194,57 +274,45 @@ class Detector:
 
     def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:
         """What is finished after each row of windows, and whether that row is its image's last."""
-        batches = batched(jobs, _kind, lambda job: self._batch or self._lead.batch_size(job.window.shape))
+        thresholds = np.where(self._wanted, self.thresholds, np.inf).astype(np.float32)
+        batches = batched(jobs, _batch_key, lambda job: self._batch or self._lead.batch_size(job.window.shape))
         for results in ordered_map(self._detect_batch, batches, self._lead.streams, self._lead.enter_stream):
-            for (windows, place, _), detections in results:
+            for ((scale, windows), place, _), detections in results:
                 following = windows[place + 1].top if place + 1 < len(windows) else math.inf
                 if len(windows) > 1:
                     if place == 0:
-                        merger = Merger(windows, self.classes)
+                        merger = Merger(windows, self.classes, self.spec.geometry, exclusive=self._exclusive)
                     merger.add(windows[place], detections)
                     if following == windows[place].top:
                         continue
                     detections = merger.finish(following)
-                yield detections[detections.scores > self._conf], following == math.inf
+                elif self._exclusive:
+                    detections = one_per_object(detections)
+                kept = detections[detections.scores > thresholds[detections.labels]]
+                yield replace(kept, scale=scale), following == math.inf
 
     def _detect_batch(self, jobs: list[_Job]) -> list[tuple[_Job, Detections]]:
         window, images = jobs[0].window, [job.pixels for job in jobs if job.pixels is not None]
         if not images:
-            return [(job, Detections.empty(self.classes)) for job in jobs]
-        votes = self._views.votes or len(jobs[0].windows) > 1
-        results = self._views.detect(
-            images, window.shape, min(self._conf, MIN_VOTE) if votes else self._conf, self._limit(window)
-        )
+            return [(job, Detections.empty(self.classes, self.spec.geometry)) for job in jobs]
+        min_score = float(np.array(self.thresholds)[self._wanted].min())
+        if self._views.votes or len(jobs[0].plan.windows) > 1:
+            min_score = min(min_score, MIN_VOTE)
+        results = self._views.detect(images, window.shape, min_score, self._limit(window))
         read, whole = images[0].shape[:2], (window.height, window.width)
-        results = [replace(detections, boxes=rescale_boxes(detections.boxes, read, whole)) for detections in results]
-        return [(job._replace(pixels=None), detections) for job, detections in zip(jobs, results, strict=True)]
+        return [
+            (job._replace(pixels=None), rescale(detections, read, whole))
+            for job, detections in zip(jobs, results, strict=True)
+        ]
 
-    def _limit(self, window: Window) -> int:
-        """The weights' limit holds for a square of side `size`; a larger tile gets as many boxes per pixel."""
-        spec = self._lead.spec
-        frames = window.shape[0] * window.shape[1] / self._usual_size**2
-        return self._max_detections or math.ceil(spec.max_detections * max(frames, 1))
-
-
-def _jobs(reader: WindowReader, windows: list[Window], skip_above: int = 0) -> Iterator[_Job]:
-    for place, window in enumerate(windows):
-        yield _Job(windows, place, read_window(reader, window) if window.top + window.height > skip_above else None)
+    def _limit(self, window: Window) -> int | None:
+        """The most boxes of one window. The weights' cap holds for a square of their size, and grows with the area."""
+        if not self._scoring:
+            return None
+        frames = math.prod(window.shape) / max(self.size, self.spec.preprocessing.size) ** 2
+        return self._max_detections or math.ceil(self.spec.max_detections * max(frames, 1))
 
 
-def _kind(job: _Job) -> object:
+def _batch_key(job: _Job) -> object:
     """What the jobs of one batch have in common."""
-    return job.window[2:5], len(job.windows) > 1, None if job.pixels is None else job.pixels.shape
-
-
-def _threshold(conf: float) -> float:
-    if isinstance(conf, bool) or not isinstance(conf, Real) or not 0 <= conf <= 1:
-        raise UserError(f"conf {conf!r}: is not a score. Give a number from 0 to 1, such as 0.25.")
-    return float(conf)
-
-
-def _whole_number(name: str, value: object, least: int, most: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise UserError(f"{name} {value!r}: is out of range. Give a whole number from {least} to {most:,}.")
-    return int(value)
+    return job.window[2:5], len(job.plan.windows) > 1, None if job.pixels is None else job.pixels.shape

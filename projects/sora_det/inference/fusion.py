@@ -1,6 +1,6 @@
-"""Weighted boxes fusion (Solovyev, Wang and Gabruseva, 2021): several opinions on one image become one.
+"""Weighted boxes fusion (Solovyev, Wang and Gabruseva, 2021): several predictions for one image become one.
 
-A box joins the best box that it overlaps, where the paper compares it with a running mean; and a voter's weaker
+A box joins the best box that it overlaps, where the paper compares it with a running mean; and a prediction's weaker
 boxes in a cluster move the box but do not lower the score.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.common.names import normalise_name
 from sora_det.datasets.annotations import class_places
 from sora_det.geometry.detections import Detections, best_first
-from sora_det.geometry.nms import overlapping_pairs, survivors
+from sora_det.geometry.nms import survivors
 
 FUSION_IOU = 0.67
 
@@ -29,7 +29,8 @@ def joint_classes(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
 def weighted_box_fusion(
     predictions: Sequence[Detections], classes: tuple[str, ...], iou: float = FUSION_IOU
 ) -> Detections:
-    """Score-weighted mean boxes, best first. A score is the mean over the voters that know the class, found or not."""
+    """Score-weighted mean boxes, best first. A score is the mean over the predictions that know the class."""
+    geometry, kind = predictions[0].geometry, predictions[0].kind
     places = [class_places(prediction.classes, classes) for prediction in predictions]
     scores = np.concatenate([prediction.scores for prediction in predictions])
     order = np.argsort(-scores, kind="stable")
@@ -40,7 +41,7 @@ def weighted_box_fusion(
     ]
     voters = np.repeat(np.arange(len(predictions)), [len(prediction) for prediction in predictions])[order]
 
-    first, second = overlapping_pairs(boxes, labels, iou)
+    first, second = kind.pairs(boxes, labels, iou)
     leads = survivors(len(scores), first, second)
     leaders = np.arange(len(scores))
     np.minimum.at(leaders, second[leads[first]], first[leads[first]])
@@ -49,11 +50,6 @@ def weighted_box_fusion(
     votes = np.zeros((leads.sum(), len(predictions)), np.float32)
     np.maximum.at(votes, (clusters, voters), scores)
     voters_per_class = np.bincount(np.concatenate(places), minlength=len(classes)).astype(np.float32)
-    means = mean_boxes(boxes, scores, clusters, len(votes)).astype(np.float32)
-    return best_first(Detections(means, votes.sum(1) / voters_per_class[labels[leads]], labels[leads], classes))
-
-
-def mean_boxes(boxes: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-    """float64 `(count, 4)`: the weighted mean of each group's boxes."""
-    sums = np.stack([np.bincount(groups, side * weights.astype(np.float64), count) for side in boxes.T], 1)
-    return sums / np.maximum(np.bincount(groups, weights, count), 1e-300)[:, None]
+    means = kind.mean(boxes, scores, clusters, len(votes)).astype(np.float32)
+    fused_scores = votes.sum(1) / voters_per_class[labels[leads]]
+    return best_first(Detections(means, fused_scores, labels[leads], classes, geometry))

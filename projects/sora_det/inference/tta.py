@@ -1,4 +1,4 @@
-"""Looking at windows of one shape: with every network, at every size and mirror image, and then the classifier."""
+"""Detection in a batch of windows: each network of an ensemble, test-time augmentation (TTA), and the classifier."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import cv2
 import numpy as np
 
 from sora_det.geometry.boxes import area
-from sora_det.geometry.detections import Detections
-from sora_det.geometry.nms import nms
+from sora_det.geometry.detections import Detections, rescale, suppress
 from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape, rescale_boxes
 from sora_det.inference.fusion import weighted_box_fusion
 from sora_det.inference.runtimes.loading import Runtime
@@ -27,10 +26,11 @@ MIN_CANDIDATES = 10_000
 
 @dataclass(frozen=True)
 class MultiView:
-    """Attributes:
+    """Runs every view of a window, and fuses their detections.
 
-    members: each network, and the size at which it sees a window, relative to the window's `shape`.
-    classes: those of all members.
+    Attributes:
+        members: each network, and the size at which it sees a window, relative to the window's `shape`.
+        classes: those of all members.
     """
 
     members: Sequence[tuple[Runtime, float]]
@@ -43,9 +43,9 @@ class MultiView:
         """Whether a score is a mean over several views."""
         return self.tta or len(self.members) > 1
 
-    def detect(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int) -> list[Detections]:
-        """Each image's best `limit` detections, in its own pixels."""
-        mirrored = [cv2.flip(image, 1) for image in images] if self.tta else []
+    def detect(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None) -> list[Detections]:
+        """Each image's detections, or the best `limit` of them, in its own pixels."""
+        mirrored = [cv2.flip(image, 1).reshape(image.shape) for image in images] if self.tta else []
         views = []
         for runtime, zoom in self.members:
             for extra in TTA_ZOOMS if self.tta else (1,):
@@ -75,16 +75,15 @@ def _zoomed(shape: Shape, zoom: float, *, whole_strides: bool) -> Shape:
 
 
 def _detect(
-    runtime: Runtime, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int
+    runtime: Runtime, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
 ) -> list[Detections]:
     results = []
-    for detections in runtime.candidates(images, shape, min_score, candidate_limit(limit)):
-        detections = detections[nms(detections.boxes, detections.labels, runtime.spec.nms_iou, limit)]
-        boxes = rescale_boxes(detections.boxes, shape, images[0].shape[:2])
-        results.append(replace(detections, boxes=boxes)[area(boxes) > 0])
+    for candidates in runtime.candidates(images, shape, min_score, limit and candidate_limit(limit)):
+        detections = suppress(replace(candidates, geometry=runtime.spec.geometry), runtime.spec.nms_iou, limit)
+        visible = area(rescale_boxes(detections.kind.bounds(detections.boxes), shape, images[0].shape[:2])) > 0
+        results.append(rescale(detections[visible], shape, images[0].shape[:2]))
     return results
 
 
 def _mirror(detections: Detections, width: int) -> Detections:
-    left, top, right, bottom = detections.boxes.T
-    return replace(detections, boxes=np.stack([width - right, top, width - left, bottom], 1))
+    return replace(detections, boxes=detections.kind.mirror(detections.boxes, width))

@@ -16,9 +16,6 @@ MAX_REDUCTION = 4
 """How much coarser than the tiles the overview is, at most."""
 MIN_TILE = 128
 
-_LARGEST_FRAME = 2048
-_SHRINK_LIMITS = (2, 3.2)
-
 
 class Window(NamedTuple):
     """A part of an image, and the size at which the network sees it.
@@ -60,7 +57,7 @@ def plan_windows(
         tiles = _grid(shape, side / tile, side, exact=True)
     else:
         side = max(MAX_TILE, size)
-        tiles = _grid(shape, auto_scale, side, exact=False)
+        tiles = windows_at(shape, auto_scale, size)
     scale = max(size / max(shape), tiles[0].scale / MAX_REDUCTION)
     if len(tiles) == 1 or scale >= tiles[0].scale:
         return tiles
@@ -68,14 +65,9 @@ def plan_windows(
     return sorted(tiles + overview, key=lambda window: window.top)
 
 
-def loses_small_objects(shape: Shape, size: int, scale: float = 1) -> bool:
-    """Whether an image is too large to be shrunk to `size`, for a model that needs no more detail than at `scale`.
-
-    Halving an image is always allowed, and shrinking it by more than 3.2 never. In between, frames of up to 2048 px
-    stay whole: training shrinks those too, and tiles would make video many times slower.
-    """
-    always, never = (size * limit for limit in _SHRINK_LIMITS)
-    return max(shape) * scale > min(max(_LARGEST_FRAME, always), never)
+def windows_at(shape: Shape, zoom: float, size: int) -> list[Window]:
+    """The windows that show an image at one zoom: the whole of it if that fits a tile or `size`, else tiles."""
+    return _grid(shape, zoom, max(MAX_TILE, size), exact=False)
 
 
 def _grid(shape: Shape, scale: float, side: int, *, exact: bool) -> list[Window]:

@@ -5,8 +5,8 @@ region: there, half a car and the whole car agree. Matching is one to one, and n
 whatever a window tells apart stays apart.
 
 1. Seams. Matched boxes become their mean; a whole box replaces cut ones; pieces without a whole become their union.
-2. Scales. Tiles and overview then vote on each object, the overview the more, the larger it sees the object.
-3. Echoes. What one-to-one matching leaves over beside a better box is not removed, but faded as in Soft-NMS.
+2. Scales. If there is an overview, it and the tiles vote on each object, it the more, the larger it sees the object.
+3. Soft-NMS lowers the score of what one-to-one matching leaves over beside a better box.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ import numpy as np
 
 from sora_det.geometry.boxes import area, intersection, iou
 from sora_det.geometry.detections import Detections, best_first
-from sora_det.geometry.nms import overlapping_pairs
-from sora_det.inference.fusion import mean_boxes
+from sora_det.geometry.kinds import GEOMETRIES, Geometry, GeometryName
+from sora_det.geometry.nms import Pairs
+from sora_det.inference.exclusive import duplicate_pairs, one_per_object
 from sora_det.inference.tiling.grid import Window
 
 EDGE = 3.0
@@ -61,22 +62,35 @@ class _TileBoxes(NamedTuple):
 
 
 class Merger:
-    """Collects one image's windows from the top down. It holds only the boxes that a later window could change."""
+    """Collects one image's windows from the top down. It holds only the boxes that a later window could change.
 
-    def __init__(self, windows: Sequence[Window], classes: tuple[str, ...]) -> None:
-        self._classes = classes
+    With `exclusive`, what it finishes has been through `one_per_object`.
+    """
+
+    def __init__(
+        self,
+        windows: Sequence[Window],
+        classes: tuple[str, ...],
+        geometry: GeometryName = "box",
+        *,
+        exclusive: bool = False,
+    ) -> None:
+        self._classes, self._exclusive = classes, exclusive
+        self._geometry: GeometryName = geometry
+        self._kind = GEOMETRIES[geometry]
         self._overview_scale = next((window.scale for window in windows if window.overview), 0.0)
         self._waiting: list[_TileBoxes] = []
         self._views = 0
 
     def add(self, window: Window, detections: Detections) -> None:
-        """`found` is in the window's own pixels."""
+        """`detections` are in the window's own pixels."""
         frame = np.array([window.left, window.top, window.left + window.width, window.top + window.height], float)
-        boxes = detections.boxes + frame[[0, 1, 0, 1]]
+        boxes = self._kind.shift(detections.boxes, window.left, window.top)
+        bounds = self._kind.bounds(boxes)
         overlaps = np.array(window.overlaps)
-        cuts = ((frame - boxes) * _OUTWARD < EDGE / window.scale) & (overlaps > 0)
+        cuts = ((frame - bounds) * _OUTWARD < EDGE / window.scale) & (overlaps > 0)
         # A piece that lies well inside the neighbouring window is seen better there, whatever it is taken for here.
-        depths = (frame - boxes[:, [2, 3, 0, 1]]) * _OUTWARD
+        depths = (frame - bounds[:, [2, 3, 0, 1]]) * _OUTWARD
         useful = ~(cuts & (depths < 0.75 * overlaps)).any(1)
         constants = (np.full(len(boxes), value) for value in (self._views, window.overview))
         seen = _TileBoxes(
@@ -88,43 +102,48 @@ class Merger:
     def finish(self, row: float = np.inf) -> Detections:
         """The objects that end above `row`, where the windows that are still to come begin. Best first."""
         if not self._waiting:
-            return Detections.empty(self._classes)
+            return Detections.empty(self._classes, self._geometry)
         seen = _TileBoxes(*map(np.concatenate, zip(*self._waiting, strict=True)))
-        groups = _match(seen, seen.labels * 2 + seen.overview, seen.views)
-        objects = _stitch(seen, groups)
-        across = _match(objects, objects.labels, objects.overview.astype(np.int64))
+        groups = _match(self._kind, seen, seen.labels * 2 + seen.overview, seen.views)
+        objects = _stitch(self._kind, seen, groups)
+        across = _match(self._kind, objects, objects.labels, objects.overview.astype(np.int64))
         detections, groups = self._vote(objects, across), across[groups]
-        unfinished = np.bincount(groups, seen.boxes[:, 3] > row, len(detections)) > 0
-        better, worse = _soft_nms(detections)
+        unfinished = np.bincount(groups, self._kind.bounds(seen.boxes)[:, 3] > row, len(detections)) > 0
+        # At one scale, what a window tells apart keeps its scores, as it would in an image of one window.
+        views = np.arange(len(detections)) if self._overview_scale else _largest(seen.views, groups, len(detections))
+        better, worse = _soft_nms(detections, views)
         unfinished[better[unfinished[worse]]] = True
+        if self._exclusive:
+            _hold_together(unfinished, *duplicate_pairs(detections))
         self._waiting = [seen.take(unfinished[groups])]
-        return best_first(detections[~unfinished])
+        finished = best_first(detections[~unfinished])
+        return one_per_object(finished) if self._exclusive else finished
 
     def _vote(self, objects: _TileBoxes, groups: np.ndarray) -> Detections:
         count = groups.max(initial=-1) + 1
         whole = ~objects.cuts.any(1)
-        sides = np.sqrt(_largest(area(objects.boxes), groups, count)) * self._overview_scale
+        sides = _largest(self._kind.sides(objects.boxes), groups, count) * self._overview_scale
         share = np.interp(np.log(sides + 1e-9), np.log(OVERVIEW_SIDES), OVERVIEW_SHARES)[groups]
         shares = np.where(objects.overview, np.maximum(share, 1e-3), 1 - share)
         votes = shares * np.where(whole, objects.scores, PIECE_TRUST * objects.scores) ** VOTE_POWER
-        boxes = mean_boxes(objects.boxes, np.where(whole, votes, votes * 1e-6), groups, count)
+        boxes = self._kind.mean(objects.boxes, np.where(whole, votes, votes * 1e-6), groups, count)
         scores = (np.bincount(groups, votes, count) ** (1 / VOTE_POWER)).clip(max=1)
         labels = _largest(objects.labels, groups, count)
-        return Detections(boxes.astype(np.float32), scores.astype(np.float32), labels, self._classes)
+        return Detections(boxes.astype(np.float32), scores.astype(np.float32), labels, self._classes, self._geometry)
 
 
-def _match(seen: _TileBoxes, kinds: np.ndarray, views: np.ndarray) -> np.ndarray:
-    """A group number for each box. Boxes of one kind in two views pair up, the likeliest pairs first."""
-    a, b = overlapping_pairs(seen.boxes, kinds)
+def _match(kind: Geometry, seen: _TileBoxes, labels: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """A group number for each box. Boxes of one label in two views pair up, the likeliest pairs first."""
+    a, b = kind.pairs(seen.boxes, labels)
     apart = views[a] != views[b]
     a, b = a[apart], b[apart]
     # Only where a box is cut does its frame hide part of the other box.
     limits = np.where(seen.cuts, seen.frames, _OUTWARD * np.inf)
     low, high = np.maximum(limits[a, :2], limits[b, :2]), np.minimum(limits[a, 2:], limits[b, 2:])
-    box_a, box_b = (seen.boxes[rows].clip(np.tile(low, 2), np.tile(high, 2)) for rows in (a, b))
+    box_a, box_b = (kind.bounds(seen.boxes[rows]).clip(np.tile(low, 2), np.tile(high, 2)) for rows in (a, b))
     shared = intersection(box_a, box_b)
-    agreement = shared / np.maximum(area(box_a) + area(box_b) - shared, 1e-12)
     is_cut = np.any(seen.cuts, axis=1)
+    agreement = np.where(is_cut[a] | is_cut[b], iou(box_a, box_b), kind.overlap(seen.boxes[a], seen.boxes[b]))
     inside = shared > 0.8 * np.where(is_cut[a], area(box_a), area(box_b))
     pieces = (is_cut[a] & is_cut[b]) | ((is_cut[a] | is_cut[b]) & inside)
     alike = agreement > np.where(pieces, PIECE_IOU, SAME_IOU)
@@ -147,13 +166,13 @@ def _join(first: np.ndarray, second: np.ndarray, views: np.ndarray) -> np.ndarra
     return np.unique(np.array(groups, np.int64), return_inverse=True)[1]
 
 
-def _stitch(seen: _TileBoxes, groups: np.ndarray) -> _TileBoxes:
+def _stitch(kind: Geometry, seen: _TileBoxes, groups: np.ndarray) -> _TileBoxes:
     count = groups.max(initial=-1) + 1
     whole = ~seen.cuts.any(1)
     has_whole = np.bincount(groups, whole, count) > 0
     counted = whole | ~has_whole[groups]
     union, frames = (_largest(boxes * _OUTWARD, groups, count) * _OUTWARD for boxes in (seen.boxes, seen.frames))
-    boxes = np.where(has_whole[:, None], mean_boxes(seen.boxes, seen.scores * whole, groups, count), union)
+    boxes = np.where(has_whole[:, None], kind.mean(seen.boxes, seen.scores * whole, groups, count), union)
     scores = np.bincount(groups, seen.scores * counted, count) / np.bincount(groups, counted, count)
     cuts = _largest(seen.cuts & (seen.frames == frames[groups]), groups, count) & ~has_whole[:, None]
     labels, views, overview = (_largest(column, groups, count) for column in (seen.labels, seen.views, seen.overview))
@@ -167,11 +186,21 @@ def _largest(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     return largest
 
 
-def _soft_nms(detections: Detections) -> tuple[np.ndarray, np.ndarray]:
-    """Lower, in place, the score of each box that mostly covers a better one. Returns the pairs, better and worse."""
-    a, b = overlapping_pairs(detections.boxes, detections.labels, SAME_IOU)
+def _soft_nms(detections: Detections, views: np.ndarray) -> Pairs:
+    """Lower, in place, the score of each box that mostly covers a better one of another view.
+
+    Returns the pairs, better and worse.
+    """
+    a, b = detections.kind.pairs(detections.boxes, detections.labels, SAME_IOU)
+    a, b = a[views[a] != views[b]], b[views[a] != views[b]]
     better, worse = np.where(detections.scores[a] >= detections.scores[b], (a, b), (b, a))
     overlaps = np.zeros(len(detections), np.float32)
-    np.maximum.at(overlaps, worse, iou(detections.boxes[better], detections.boxes[worse]))
+    np.maximum.at(overlaps, worse, detections.kind.overlap(detections.boxes[better], detections.boxes[worse]))
     detections.scores[:] *= 1 - overlaps
     return better, worse
+
+
+def _hold_together(unfinished: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+    """Mark, in place, every box that a chain of pairs links to an unfinished one."""
+    while (mixed := unfinished[first] != unfinished[second]).any():
+        unfinished[first[mixed]] = unfinished[second[mixed]] = True

@@ -11,14 +11,17 @@ from sora_det.geometry.detections import Detections
 
 @runtime_checkable
 class WindowReader(Protocol):
-    """An image too large to hold. `read` is called from one thread at a time, which need not be the caller's."""
+    """An image that is read by window, in the weights' bands. It may also have `gsd`, its metres per pixel.
+
+    `read` is called from one thread at a time, which need not be the caller's.
+    """
 
     @property
     def shape(self) -> tuple[int, int]:
         """Height and width in pixels."""
 
     def read(self, top: int, left: int, height: int, width: int) -> np.ndarray | None:
-        """uint8 `(height, width, 3)`, RGB, at full resolution; None if all is nodata. The window lies in the image."""
+        """uint8 `(height, width, bands)` at full resolution; None if all is nodata. The window lies in the image."""
 
 
 class Band(NamedTuple):

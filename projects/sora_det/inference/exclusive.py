@@ -1,0 +1,31 @@
+"""One box per object, for counting. Benchmarks reward a second guess at an object's class or extent; a count does not."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sora_det.geometry.detections import Detections, best_first
+from sora_det.geometry.nms import Pairs, survivors
+
+SAME_OBJECT_OVERLAP = 0.7
+"""Boxes that overlap more show one object, whatever their classes. A rider and a motorbike overlap less."""
+NESTED_COVERAGE = 0.85
+"""Of two boxes of one class, a box with more than this share inside the other is a part of the same object."""
+
+
+def one_per_object(detections: Detections) -> Detections:
+    """The detections, best first, without those that show the same object as a better one that is kept.
+
+    No box depends on a worse one, so a threshold gives the same result before this step as after it.
+    """
+    detections = best_first(detections)
+    return detections[survivors(len(detections), *duplicate_pairs(detections))]
+
+
+def duplicate_pairs(detections: Detections) -> Pairs:
+    """Indices `first < second` of every two detections that show one object."""
+    kind, boxes, labels = detections.kind, detections.boxes, detections.labels
+    first, second = kind.pairs(boxes, np.zeros_like(labels))
+    nested = (labels[first] == labels[second]) & (kind.coverage(boxes[first], boxes[second]) > NESTED_COVERAGE)
+    same = nested | (kind.overlap(boxes[first], boxes[second]) > SAME_OBJECT_OVERLAP)
+    return first[same], second[same]

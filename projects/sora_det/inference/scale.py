@@ -1,0 +1,124 @@
+"""The scale rule: show objects to the network at the sizes at which it was trained. docs/tiling.md gives the cases."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sora_det.geometry.detections import SourceScale
+from sora_det.geometry.resize import Shape, has_camera_aspect
+from sora_det.inference.tiling.grid import Window, plan_windows, windows_at
+from sora_det.weights.spec import Preprocessing, Scale
+
+MAX_ENLARGEMENT = 2.0
+"""Beyond the weights' own. More adds no detail, and time grows with its square."""
+SIZE_TOLERANCE = 1.6
+"""An image whose long side is within this factor of a typical training image's is taken to be like those."""
+LARGEST_PHOTO = 12_000
+SMALLEST_FRAME = 640
+
+Trial = Callable[[list[float]], float | None]
+"""Given zooms that the source may need, the likeliest first: the zoom that its objects call for, or None."""
+
+
+class Plan(NamedTuple):
+    """How one source is searched."""
+
+    scale: SourceScale
+    windows: list[Window]
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """Chooses each source's zoom and windows.
+
+    Attributes:
+        size: the user's long side for a frame, or None. It multiplies every zoom by its ratio to the weights' own.
+        tile: "auto" for the rule, else the user's "off" or side of a tile.
+    """
+
+    preprocessing: Preprocessing
+    size: int | None = None
+    tile: str | int = "auto"
+
+    @property
+    def long_side(self) -> int:
+        return self.size or self.preprocessing.size
+
+    def plan(self, shape: Shape, gsd: float | None, gsd_reason: str, trial: Trial | None = None) -> Plan:
+        """`gsd_reason` says where the GSD is from. Without a `trial`, what would be inferred is assumed."""
+        trained = self.preprocessing.scale
+        if self.tile != "auto":
+            windows = plan_windows(shape, self.long_side, self.tile, self.size)
+            reason = "seen whole, as asked" if self.tile == "off" else f"tiles of {self.tile} px, as asked"
+        elif trained is None:
+            windows, reason = self._without_stored_scale(shape)
+        else:
+            zoom, reason = self._zoom(trained, shape, gsd, gsd_reason, trial)
+            zoom *= self.long_side / self.preprocessing.size
+            return Plan(SourceScale(zoom, gsd, reason), windows_at(shape, zoom, self.long_side))
+        return Plan(SourceScale(max(window.scale for window in windows), gsd, reason), windows)
+
+    def _zoom(
+        self, trained: Scale, shape: Shape, gsd: float | None, gsd_reason: str, trial: Trial | None
+    ) -> tuple[float, str]:
+        """The zoom at the weights' own size, and the reason for it."""
+        if gsd is None or trained.gsd is None:
+            return self._zoom_from_pixels(trained, shape, trial)
+        known = f"{_length(gsd)} per pixel ({gsd_reason}), and the weights were trained at {_length(trained.gsd)}"
+        exact = gsd / trained.gsd
+        # Enlarging costs time and adds no detail, so it stops where the range of trained sizes begins.
+        zoom = min(exact, max(trained.zoom, exact / getattr(trained, "spread", 1.0)))
+        most = MAX_ENLARGEMENT * max(trained.zoom, 1)
+        if zoom <= most:
+            return zoom, known
+        if zoom <= 2 * most:
+            return most, f"{known}: so coarse that the smaller objects will be missed"
+        zoom, reason = self._zoom_from_pixels(trained, shape, trial)
+        return zoom, f"{known}: too coarse to show their objects, if true; instead {reason}"
+
+    def _zoom_from_pixels(self, trained: Scale, shape: Shape, trial: Trial | None) -> tuple[float, str]:
+        as_frame = self.preprocessing.size / max(shape)
+        whole = as_frame, f"a frame, seen whole at {self.long_side} px as in training"
+        usual = trained.zoom, "taken to have the resolution of the training images"
+        ratio = trained.zoom / as_frame  # of its long side to a typical training image's
+        if not trained.frames:
+            if ratio <= SIZE_TOLERANCE or trial is None:
+                return usual
+            guesses = [trained.zoom]
+        elif trial is None:
+            return whole if max(shape) <= LARGEST_PHOTO else usual
+        elif ratio <= SIZE_TOLERANCE and self._is_frame(shape, ratio):
+            return whole
+        elif ratio > 1 and max(shape) <= LARGEST_PHOTO and has_camera_aspect(shape):
+            guesses = [as_frame, trained.zoom]
+        else:
+            guesses = [trained.zoom]
+        zoom = trial(guesses)
+        if zoom is None:
+            return trained.zoom, f"{usual[1]}, since a trial found too little to go by"
+        return zoom, "inferred from the sizes of the objects that a trial found"
+
+    def _is_frame(self, shape: Shape, ratio: float) -> bool:
+        if self.size is not None or math.isclose(ratio, 1, rel_tol=0.05):
+            return True
+        return has_camera_aspect(shape) and (max(shape) >= SMALLEST_FRAME or ratio >= 1 / SIZE_TOLERANCE)
+
+    def _without_stored_scale(self, shape: Shape) -> tuple[list[Window], str]:
+        """Format version 1 was trained on whole images, and tells at most how long they were.
+
+        Halving an image is always allowed, and shrinking it by more than 3.2 never; in between, up to 2048 px stay
+        whole. A larger image is searched at two scales, which vote, since neither is known to be right.
+        """
+        size = max(self.long_side, self.preprocessing.size)  # a smaller size asks for speed, not for tiles
+        zoom = min(1, size / (self.preprocessing.source_size or 1))
+        whole = max(shape) * zoom <= min(max(2048, 2 * size), 3.2 * size)
+        windows = plan_windows(shape, self.long_side, "off" if whole else "auto", auto_scale=zoom)
+        seen = f"whole at {self.long_side} px" if whole else "in tiles and as an overview"
+        return windows, f"seen {seen}, since these weights do not store their scale"
+
+
+def _length(metres: float) -> str:
+    return f"{100 * metres:.3g} cm" if metres < 1 else f"{metres:.3g} m"
