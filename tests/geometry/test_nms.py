@@ -16,7 +16,8 @@ def clustered(seed, count, offset=0):
 
 
 @pytest.mark.parametrize("iou", [0, 0.3, 0.7])
-def test_the_sweep_finds_the_pairs_that_comparing_all_finds(iou):
+def test_the_sweep_finds_the_pairs_that_comparing_all_finds(iou, monkeypatch):
+    monkeypatch.setattr("sora_det.geometry.nms._PAIRS_AT_ONCE", 500)
     boxes, labels = clustered(0, 700)
     boxes[:20, 2] = boxes[:20, 0]
     close = box_iou(*[torch.from_numpy(boxes).double()] * 2).numpy() > iou

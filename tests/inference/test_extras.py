@@ -49,7 +49,7 @@ def test_members_of_an_ensemble_keep_their_sizes_and_join_classes_by_name():
         ShapeFinder(256, classes=("CAR",)),
         ShapeFinder(64, classes=("bus",)),
     ]
-    detector, box = Detector(members), [40, 20, 120, 100]
+    detector, box = Detector(members, exclusive=False), [40, 20, 120, 100]
     found = detector(paint((128, 256), box))
     assert [member.passes for member in members] == [[(1, (64, 128))], [(1, (128, 256))], [(1, (32, 64))]]
     assert (detector.classes, detector.size, found.names) == (("car", "bus"), 256, ["car", "bus"])

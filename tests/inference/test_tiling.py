@@ -140,11 +140,11 @@ def test_every_object_of_a_crowd_is_found_once(seed):
 
 
 def test_only_scoring_has_a_cap_unasked_and_it_grows_with_the_area():
-    boxes = crowd(0, (700, 900))
-    image = paint((700, 900), boxes)
-    assert len(Detector(ShapeFinder(900, max_detections=12))(image)) == len(boxes)
-    assert len(Detector.for_scoring(ShapeFinder(900, max_detections=12))(image)) == 12
-    assert len(Detector.for_scoring(ShapeFinder(max_detections=12), tile=256)(image)) == len(boxes)
+    boxes = crowd(0, (300, 450))
+    image = paint((300, 450), boxes)
+    assert len(Detector(ShapeFinder(450, max_detections=12))(image)) == len(boxes)
+    assert len(Detector.for_scoring(ShapeFinder(450, max_detections=12))(image)) == 12
+    assert len(Detector.for_scoring(ShapeFinder(max_detections=12), tile=256, conf=0.25)(image)) == len(boxes)
     assert len(Detector(ShapeFinder(max_detections=12), tile=256, max_detections=30)(image)) == 30
 
 

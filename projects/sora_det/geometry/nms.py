@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from sora_det.geometry.boxes import expand_ranges
 Pairs = tuple[np.ndarray, np.ndarray]
 
 _CHUNK = 2048
+_PAIRS_AT_ONCE = 1 << 20
 
 
 def overlapping_pairs(boxes: np.ndarray, labels: np.ndarray, min_iou: float = 0.0) -> Pairs:
@@ -24,15 +26,20 @@ def overlapping_pairs(boxes: np.ndarray, labels: np.ndarray, min_iou: float = 0.
     left, top, right, bottom, shift = (column[order] for column in (left, top, right, bottom, shift))
     # IoU is at most the shared width over either box's width, so a partner starts in the box's first part.
     reach = np.searchsorted(left + shift, right - min_iou * (right - left) + shift)
-    a, step = expand_ranges(np.maximum(reach - np.arange(1, len(order) + 1), 0))
-    b = a + step + 1
-    heights = np.minimum(bottom[a], bottom[b]) - np.maximum(top[a], top[b])
-    near = np.flatnonzero(heights > 0)
-    a, b = a[near], b[near]
-    shared = heights[near] * (np.minimum(right[a], right[b]) - left[b])
+    partners = np.maximum(reach - np.arange(1, len(order) + 1), 0)
     areas = (right - left) * (bottom - top)
-    close = shared > min_iou * (areas[a] + areas[b] - shared)
-    a, b = order[a[close]], order[b[close]]
+    pairs = []
+    cuts = np.flatnonzero(np.diff(np.cumsum(partners) // _PAIRS_AT_ONCE)) + 1
+    for start, stop in pairwise([0, *cuts, len(order)]):
+        a, step = expand_ranges(partners[start:stop])
+        a, b = a + start, a + start + step + 1
+        heights = np.minimum(bottom[a], bottom[b]) - np.maximum(top[a], top[b])
+        near = np.flatnonzero(heights > 0)
+        a, b = a[near], b[near]
+        shared = heights[near] * (np.minimum(right[a], right[b]) - left[b])
+        close = shared > min_iou * (areas[a] + areas[b] - shared)
+        pairs.append((order[a[close]], order[b[close]]))
+    a, b = map(np.concatenate, zip(*pairs, strict=True))
     return np.minimum(a, b), np.maximum(a, b)
 
 

@@ -1,4 +1,4 @@
-"""One box per object, for counting. Benchmarks reward a second guess at an object's class or extent; a count does not."""
+"""One box per object, for counting. Benchmarks reward a second guess at an object, and a count does not."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def one_per_object(detections: Detections) -> Detections:
 def duplicate_pairs(detections: Detections) -> Pairs:
     """Indices `first < second` of every two detections that show one object."""
     kind, boxes, labels = detections.kind, detections.boxes, detections.labels
-    first, second = kind.pairs(boxes, np.zeros_like(labels))
-    nested = (labels[first] == labels[second]) & (kind.coverage(boxes[first], boxes[second]) > NESTED_COVERAGE)
-    same = nested | (kind.overlap(boxes[first], boxes[second]) > SAME_OBJECT_OVERLAP)
-    return first[same], second[same]
+    first, second = kind.pairs(boxes, labels)
+    nested = kind.coverage(boxes[first], boxes[second]) > NESTED_COVERAGE
+    alike = kind.pairs(boxes, np.zeros_like(labels), SAME_OBJECT_OVERLAP)
+    return np.concatenate([first[nested], alike[0]]), np.concatenate([second[nested], alike[1]])

@@ -43,7 +43,9 @@ class MultiView:
         """Whether a score is a mean over several views."""
         return self.tta or len(self.members) > 1
 
-    def detect(self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None) -> list[Detections]:
+    def detect(
+        self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
+    ) -> list[Detections]:
         """Each image's detections, or the best `limit` of them, in its own pixels."""
         mirrored = [cv2.flip(image, 1).reshape(image.shape) for image in images] if self.tta else []
         views = []
