@@ -276,7 +276,7 @@ def test_folders_and_a_rasters_pieces_are_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "MAX_FOLDERS", 2)
     with pytest.raises(UserError, match="over 2 folders"):
         open_dataset(tmp_path)
-    monkeypatch.setattr("sora_det.media.tiff.MAX_BLOCKS", 3)
+    monkeypatch.setattr("sora_det.media.raster_files.MAX_BLOCKS", 3)
     tiff(512, 512)(tmp_path / "a.tif")
     with pytest.raises(UserError, match="over 3 pieces"):
         read_image(tmp_path / "a.tif")

@@ -6,12 +6,12 @@ from PIL import Image
 from helpers.predict_cases import save_raster, scene
 from sora_det import Detector, UserError
 from sora_det.inference.sources import open_source
-from sora_det.media import rasters, row_cache
+from sora_det.media import block_cache, rasters
 from sora_det.media.images import read_image
 from sora_det.media.rasters import Raster
 
 LAYOUTS = {
-    "strips": {"blockysize": 7},
+    "strips": {"blockysize": 7, "compress": "lzw"},
     "tiles": {"tiled": True, "blockxsize": 64, "blockysize": 48, "compress": "deflate"},
     "planes": {"interleave": "band", "BIGTIFF": "YES"},
 }
@@ -21,7 +21,8 @@ LAYOUTS = {
 def by_window(monkeypatch):
     """Treat every raster as a large one."""
     monkeypatch.setattr(rasters, "_SMALL_PIXELS", 0)
-    monkeypatch.setattr(rasters, "_SLAB_ROWS", 32)
+    monkeypatch.setattr(rasters, "_STRIP_ROWS", 32)
+    monkeypatch.setattr(rasters, "_CACHED_WIDTH", 0)
 
 
 def whole(raster):
@@ -30,7 +31,7 @@ def whole(raster):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_window_is_that_part_of_the_picture(tmp_path, by_window, monkeypatch, layout):
-    monkeypatch.setattr(row_cache, "KEPT_ROWS", 64)
+    monkeypatch.setattr(block_cache, "KEPT_ROWS", 64)
     random = np.random.default_rng(1)
     pixels = random.integers(0, 256, (203, 301, 3), np.uint8)
     raster = Raster(save_raster(tmp_path / "a.tif", pixels, **LAYOUTS[layout]))
@@ -41,9 +42,9 @@ def test_any_window_is_that_part_of_the_picture(tmp_path, by_window, monkeypatch
 
 
 def test_strips_are_decoded_once_for_a_row_of_windows(tmp_path, by_window, monkeypatch):
-    raster = Raster(save_raster(tmp_path / "a.tif", scene(shape=(256, 1024)), blockysize=8))
-    read, rows = raster._read_values, []
-    monkeypatch.setattr(raster, "_read_values", lambda *window: rows.append(window[2]) or read(*window))
+    raster = Raster(save_raster(tmp_path / "a.tif", scene(shape=(256, 1024)), blockysize=8, compress="lzw"))
+    read, rows = raster._decode, []
+    monkeypatch.setattr(raster, "_decode", lambda *window: rows.append(window[2]) or read(*window))
     for top in (0, 96, 128):
         for left in range(0, 1024, 128):
             raster.read(top, left, 128, 128)
@@ -54,7 +55,7 @@ def test_one_compressed_strip_is_decoded_in_one_go(tmp_path, by_window):
     pixels = np.random.default_rng(0).integers(0, 256, (2100, 40), np.uint8)
     raster = Raster(save_raster(tmp_path / "a.tif", pixels, blockysize=2100, compress="lzw"))
     np.testing.assert_array_equal(raster.read(2000, 0, 100, 40)[..., 0], pixels[2000:])
-    assert list(raster._rows._slabs) == [0]
+    assert raster._cell == (2100, 40)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -118,7 +119,7 @@ def test_bands_are_found_by_meaning_or_chosen(tmp_path):
     np.testing.assert_array_equal(whole(open_source(path)), pixels[..., [3, 2, 1]])
     np.testing.assert_array_equal(whole(open_source(path, [5, 1, 1])), pixels[..., [4, 0, 0]])
     np.testing.assert_array_equal(whole(open_source(path, [2])), pixels[..., [1, 1, 1]])
-    for bands in ([6], [1, 2], [0, 1, 2]):
+    for bands in ([6], [0, 1, 2]):
         with pytest.raises(UserError, match="has bands 1 to 5"):
             open_source(path, bands)
 
@@ -188,7 +189,7 @@ def test_a_raster_opens_no_other_file(tmp_path, server):
     with rasterio.open(path, "r+") as file:
         file.update_tags(ns="OVERVIEWS", OVERVIEW_FILE=f"/vsicurl/http://{server.address}/overview.tif")
     Image.fromarray(scene()[..., 0].astype(np.uint16)).save(tmp_path / "turned.tif", tiffinfo={274: 3})
-    for name in ("a.tif.ovr", "a.tif.msk", "turned.tif.msk", "virtual.tif"):
+    for name in ("a.tif.ovr", "virtual.tif"):
         (tmp_path / name).write_text(virtual)
     assert open_source(tmp_path / "turned.tif").shape == (96, 128, 3)
     np.testing.assert_array_equal(whole(Raster(path)), scene())
@@ -196,6 +197,9 @@ def test_a_raster_opens_no_other_file(tmp_path, server):
     for opener in (Raster, open_source):
         with pytest.raises(UserError, match=r"virtual\.tif"):
             opener(tmp_path / "virtual.tif")
+    (tmp_path / "a.tif.msk").write_text(virtual)
+    with pytest.raises(UserError, match=r"a\.tif\.msk: is not a TIFF mask"):
+        whole(Raster(path))
     assert server.requests == []
 
 

@@ -15,9 +15,14 @@ MAX_BANDS = 4096
 MAX_BLOCKS = 1 << 25
 MAX_BLOCK_BYTES = 4 << 30
 """Of one tile or strip of a TIFF, decoded."""
+MAX_SIDE_FILE_BYTES = 64 << 20
+"""Of a VRT, an `.aux.xml`, a world file or a `.prj`."""
+MAX_VRT_SOURCES = 500_000
 MAX_SIZE = 8192
 """Of the long side of a network's input."""
 MAX_FRAME_PIXELS = 8192 * 8192
+MAX_SILENCE_SECONDS = 15
+"""Of a stream, or of a raster's server."""
 
 MAX_TEXT_BYTES = 64 << 20
 """Of one image's annotations or results, a list, or a run's record. The densest aerial scenes take about 5 MiB."""

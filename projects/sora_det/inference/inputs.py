@@ -1,106 +1,134 @@
-"""Whatever a `Detector` is given, as a `WindowReader`; and reading a window of any size in bounded memory."""
+"""Whatever a `Detector` is given, as a `WindowReader` of the bands that it needs."""
 
 from __future__ import annotations
 
+import io
 import os
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from itertools import groupby, pairwise, product
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import write_file
 from sora_det.common.pipeline import ordered_map
-from sora_det.geometry.resize import resize
-from sora_det.inference.sources import open_source
+from sora_det.inference.sources import still_location
 from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.windows import WindowReader
-from sora_det.media.images import to_rgb8, value_range
+from sora_det.media.arrays import ArrayReader
+from sora_det.media.bands import RGB
+from sora_det.media.image_headers import read_header
+from sora_det.media.photos import naming_errors
+from sora_det.media.pixels import open_pixels
+from sora_det.media.radiometry import ValueRange
+from sora_det.media.reader import MAX_READ_PIXELS, PixelReader, read_resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageInput: TypeAlias = "str | os.PathLike[str] | np.ndarray | Image | WindowReader"
+ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray | Image | WindowReader"
 
-MAX_READ_PIXELS = 25_000_000
-_PIECE = 2048
-
-
-class ArrayReader:
-    """An array's windows, as copies: its owner may refill it while they wait their turn."""
-
-    def __init__(self, pixels: np.ndarray) -> None:
-        bands = pixels.shape[2] if pixels.ndim == 3 else 1
-        if pixels.ndim not in (2, 3) or bands > 4 or not pixels.size or pixels.dtype.kind not in "uif":
-            raise UserError(
-                f"An array of shape {pixels.shape} and type {pixels.dtype} is not an image. Give numbers as (H, W), "
-                "(H, W, 3) in RGB order or (H, W, 4), and several images as a list."
-            )
-        self.shape = pixels.shape[0], pixels.shape[1]
-        self._pixels = pixels
-        self._range = value_range(pixels, pixels[..., -1] if bands in (2, 4) else None)
-
-    def read(self, top: int, left: int, height: int, width: int) -> np.ndarray:
-        return to_rgb8(self._pixels[top : top + height, left : left + width].copy(), self._range)
+_BYTES = "The given bytes"
 
 
-def as_reader(source: ImageInput) -> WindowReader:
+def as_reader(source: ImageInput, bands: Sequence[str] = RGB, value_range: ValueRange | None = None) -> WindowReader:
+    """`bands` and `value_range` are `open_pixels`'s. A reader of the caller's own is taken as it is."""
     if isinstance(source, str | os.PathLike):
-        source = open_source(Path(source))
-    if isinstance(source, np.ndarray):
-        return ArrayReader(source)
+        return open_pixels(still_location(source), bands, value_range, one_pass=True).load()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _open_bytes(bytes(source), bands, value_range)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
-        return ArrayReader(_upright_pixels(source))
+        source = _upright_pixels(source, bands)
+    if isinstance(source, np.ndarray):
+        return ArrayReader(source, bands, value_range).load()
+    if isinstance(source, PixelReader):
+        return _refitted(source, bands, value_range).load()
     if isinstance(source, WindowReader):
         return source
     raise UserError(
-        f"A {type(source).__name__} is not an image. Give a path, an RGB NumPy array, a PIL image or a list of them."
+        f"A {type(source).__name__} is not an image. Give a path, an image file's bytes, an RGB NumPy array, "
+        "a PIL image or a list of them."
     )
 
 
-def as_readers(sources: Iterable[ImageInput], decoders: int) -> Iterator[WindowReader]:
+def as_readers(
+    sources: Iterable[ImageInput], decoders: int, bands: Sequence[str] = RGB, value_range: ValueRange | None = None
+) -> Iterator[WindowReader]:
     """Files are decoded ahead. Anything else is drawn only when asked for, since drawing may close the one before."""
-    for are_files, run in groupby(sources, lambda source: isinstance(source, str | os.PathLike)):
-        yield from ordered_map(as_reader, run, decoders) if are_files else map(as_reader, run)  # noqa: B031
+    open_one = partial(as_reader, bands=bands, value_range=value_range)
+    for are_files, run in groupby(sources, _is_file):
+        yield from ordered_map(open_one, run, decoders) if are_files else map(open_one, run)  # noqa: B031
 
 
-def read_window(reader: WindowReader, window: Window) -> np.ndarray | None:
-    """A window's pixels, or None for nodata. A very large one is read in pieces and comes already shrunk."""
+def read_window(reader: WindowReader, window: Window, bands: int | None = None) -> np.ndarray | None:
+    """A window's pixels, or None for nodata. A very large one is read in pieces and comes already shrunk.
+
+    `bands` is how many the reader must give.
+    """
+    read = partial(_read, reader, bands or len(reader.bands if isinstance(reader, PixelReader) else RGB))
     if window.height * window.width <= MAX_READ_PIXELS or window.scale >= 1:
-        return _read(reader, *window[:4])
-    shrunk = None
-    spans = (_pieces(*axis) for axis in zip(window[:2], window[2:4], window.shape, strict=True))
-    for (top, height, rows), (left, width, columns) in product(*spans):
-        if (piece := _read(reader, top, left, height, width)) is not None:
-            shrunk = np.zeros((*window.shape, 3), np.uint8) if shrunk is None else shrunk
-            shrunk[rows, columns] = resize(piece, shrunk[rows, columns].shape[:2])
-    return shrunk
+        return read(*window[:4])
+    return read_resized(read, *window[:4], window.shape)
 
 
-def _pieces(start: int, length: int, outputs: int) -> list[tuple[int, int, slice]]:
-    """Along one axis: each piece's start and length, and the outputs that it fills."""
-    cuts = [*range(0, outputs, max(1, _PIECE * outputs // length)), outputs]
-    edges = [round(cut * length / outputs) for cut in cuts]
-    return [(start + a, b - a, slice(*pair)) for (a, b), pair in zip(pairwise(edges), pairwise(cuts), strict=True)]
+def _is_file(source: ImageInput) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | PixelReader) and not isinstance(source, ArrayReader)
 
 
-def _read(reader: WindowReader, top: int, left: int, height: int, width: int) -> np.ndarray | None:
-    pixels = reader.read(top, left, height, width)
-    if pixels is not None and (pixels.shape != (height, width, 3) or pixels.dtype != np.uint8):
-        raise UserError(
-            f"{type(reader).__name__}.read gave {pixels.dtype} {pixels.shape}. It must give uint8 {(height, width, 3)}."
-        )
+def _read(reader: WindowReader, bands: int, top: int, left: int, height: int, width: int) -> np.ndarray | None:
+    pixels, shape = reader.read(top, left, height, width), (height, width, bands)
+    if pixels is not None and (pixels.shape != shape or pixels.dtype != np.uint8):
+        raise UserError(f"{type(reader).__name__}.read gave {pixels.dtype} {pixels.shape}. It must give uint8 {shape}.")
     return pixels
 
 
-def _upright_pixels(image: Image) -> np.ndarray:
+def _refitted(reader: PixelReader, bands: Sequence[str], value_range: ValueRange | None) -> PixelReader:
+    """A reader that was opened with the defaults gets the weights' bands and range; what was chosen for it stays."""
+    if reader.bands == RGB != tuple(bands):
+        reader = reader.with_bands(bands)
+    if len(reader.bands) != len(bands):
+        raise UserError(
+            f"{reader.name}: was opened with {len(reader.bands)} band(s), and the weights take {', '.join(bands)}. "
+            "Give its path, or name a band for each."
+        )
+    return reader.with_default_range(value_range)
+
+
+def _open_bytes(data: bytes, bands: Sequence[str], value_range: ValueRange | None) -> PixelReader:
+    """Through a file in a folder of its own, so that bytes give just what their file would, with its GSD."""
+    with naming_errors(_BYTES):
+        if read_header(io.BytesIO(data)).format == "VRT":
+            raise ValueError("is a VRT, which names other files. Give its path.")
+    path = Path(tempfile.mkdtemp(prefix="sora-det-"), "image")
+    remove = partial(shutil.rmtree, path.parent, ignore_errors=True)
+    try:
+        write_file(path, data)
+        reader = open_pixels(path, bands, value_range, one_pass=True)
+        reader.name = _BYTES
+        reader = reader.load()
+    except BaseException as error:
+        remove()
+        if isinstance(error, UserError):
+            raise UserError(str(error).replace(str(path), _BYTES)) from None
+        raise
+    weakref.finalize(reader, remove)
+    return reader
+
+
+def _upright_pixels(image: Image, bands: Sequence[str]) -> np.ndarray:
     from PIL.ImageOps import exif_transpose
 
     try:
         upright = exif_transpose(image)
-        return np.asarray(upright if upright.mode[0] in "IF" or upright.mode == "RGB" else upright.convert("RGB"))
+        plain = upright.mode[0] in "IF" or upright.mode == "RGB" or (upright.mode == "RGBA" and len(bands) > 3)
+        return np.asarray(upright if plain else upright.convert("RGB"))
     except (OSError, ValueError) as error:
         name = getattr(image, "filename", "") or "A PIL image"
         raise UserError(f"{name}: cannot be decoded ({error}). Give an image that is whole and still open.") from error

@@ -7,20 +7,21 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.limits import MAX_PIXELS
-from sora_det.common.reading import open_file
-from sora_det.media.image_headers import read_header
-from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES, read_image, turn_upright
+from sora_det.media.bands import RGB, Bands
+from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES, read_image
 from sora_det.media.locations import identity, is_address, printable, public_name
+from sora_det.media.photos import header_of
+from sora_det.media.pixels import mosaic_members
 
 if TYPE_CHECKING:
     from sora_det.media.rasters import Raster
@@ -29,7 +30,9 @@ VIDEO_SUFFIXES = frozenset(
     {".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm"}
 )
 
-_UNREAD_SUFFIXES = frozenset({".avif", ".dng", ".ecw", ".gif", ".heic", ".jp2", ".mxf", ".sid", ".vrt", ".wmv"})
+_READ_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".vrt"}
+_RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".iiq", ".nef", ".orf", ".raf", ".rw2")
+_UNREAD_SUFFIXES = frozenset({".avif", ".ecw", ".gif", ".heic", ".mxf", ".sid", ".wmv", *_RAW_SUFFIXES})
 _MAX_NAME_BYTES = 200
 _log = logging.getLogger("sora_det")
 
@@ -50,39 +53,51 @@ class Source:
 
     @property
     def is_stream(self) -> bool:
-        return is_address(self.location)
+        return is_address(self.location) and self.is_video
 
     @property
     def is_video(self) -> bool:
-        return self.is_stream or Path(self.location).suffix.lower() in VIDEO_SUFFIXES
+        return not is_still(self.location)
 
 
-def open_source(path: str | Path, bands: Sequence[int] | None = None) -> np.ndarray | Raster:
-    """A photo as upright RGB pixels, or a TIFF as a window reader. `bands` chooses among a TIFF's bands."""
-    if is_address(str(path)) or Path(path).suffix.lower() in VIDEO_SUFFIXES:
-        raise UserError(f"{public_name(path)}: is not an image file. For video, use sora_det.inference.video.")
-    path = Path(path).expanduser()
-    orientation = tiff_orientation(path)
-    if orientation is None:
-        return read_image(path)
+def is_still(location: str) -> bool:
+    """Whether a path or address is of a photo or raster. An address is if it ends like a TIFF's name."""
+    if is_address(location):
+        return public_name(location).lower().endswith((".tif", ".tiff", ".jp2", ".vrt"))
+    return Path(location).suffix.lower() not in VIDEO_SUFFIXES
+
+
+def still_location(path: str | os.PathLike[str]) -> str:
+    """The path or address to give to `open_pixels`. Raises for video."""
+    location = os.fspath(path)
+    streamed = is_address(location) and not location.lower().startswith(("http:", "https:"))
+    if streamed or Path(public_name(location)).suffix.lower() in VIDEO_SUFFIXES:
+        raise UserError(f"{public_name(location)}: is not an image file. For video, use sora_det.inference.video.")
+    return location if is_address(location) else os.path.expanduser(location)
+
+
+def open_source(path: str | Path, bands: Bands | None = None) -> np.ndarray | Raster:
+    """A photo as upright RGB pixels, or a raster as a window reader. `bands` chooses among a raster's bands."""
+    location = still_location(path)
+    bands = RGB if bands is None else [*bands] * (3 if len(bands) == 1 else 1)
+    header = None if is_address(location) else header_of(location)
+    if header and not header.is_raster:
+        return read_image(location)
     from sora_det.media.rasters import Raster
 
-    raster = Raster(path, bands)
-    if orientation == 1:
-        return raster
-    if raster.shape[0] * raster.shape[1] > MAX_PIXELS:
-        raise UserError(f"{path}: is turned by its orientation tag, and too large to turn here. Save it upright.")
-    return turn_upright(raster.overview(max(raster.shape)), orientation)
+    raster = Raster(location, bands)
+    return raster.whole() if header and header.orientation != 1 else raster
 
 
 def tiff_orientation(path: str | Path) -> int | None:
-    """A TIFF's orientation tag. None for any other file, and for one that cannot be read."""
+    """A raster's orientation tag. None for any other file, and for one that cannot be read."""
+    if is_address(str(path)):
+        return 1 if is_still(str(path)) else None
     try:
-        with open_file(path) as file:
-            header = read_header(file)
-    except (OSError, UserError, ValueError):
+        header = header_of(path)
+    except UserError:
         return None
-    return header.orientation if header.format == "TIFF" else None
+    return header.orientation if header.is_raster else None
 
 
 def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str]]:
@@ -100,7 +115,7 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
         found = list(_expand(os.path.expanduser(pattern), problems, unread))
         wanted = [path for path in found if not Path(path).stem.lower().endswith(DRAWING_MARK)]
         drawings += len(found) - len(wanted)
-        for path in wanted:
+        for path in wanted if os.path.isfile(pattern) else _without_mosaics_parts(wanted):
             locations.setdefault(identity(path), path)
         if not found:
             cause = "holds no photo, raster or video" if os.path.exists(pattern) else "matches no file"
@@ -112,6 +127,15 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
     return _name_sources(list(locations.values())), problems
 
 
+def _without_mosaics_parts(paths: list[str]) -> list[str]:
+    """A folder often holds a VRT beside its rasters, whose objects would be counted twice."""
+    members = set().union(*(mosaic_members(path) for path in paths if path.lower().endswith(".vrt")))
+    kept = [path for path in paths if os.path.realpath(path) not in members] if members else paths
+    if len(kept) < len(paths):
+        _log.info("%d raster(s) are searched as parts of a VRT, and not alone.", len(paths) - len(kept))
+    return kept
+
+
 def _expand(pattern: str, problems: list[str], unread: Counter[str]) -> Iterator[str]:
     """Pipes and devices are left out, since opening one can wait for ever. A broken link stays, to be reported."""
     if os.path.isfile(pattern):
@@ -120,7 +144,7 @@ def _expand(pattern: str, problems: list[str], unread: Counter[str]) -> Iterator
     for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
         for path in _walk(match, problems) if os.path.isdir(match) else [match]:
             suffix = os.path.splitext(path)[1].lower()
-            if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
+            if suffix not in _READ_SUFFIXES:
                 unread[suffix] += 1
             elif os.path.isfile(path) or not os.path.exists(path):
                 yield path
@@ -168,6 +192,8 @@ def _file_names(namesakes: list[str]) -> list[str]:
 
 
 def _stem(location: str) -> str:
+    if is_address(location) and is_still(location):
+        return _cut(re.sub(r"[^\w.-]+", "_", unquote(public_name(location).rpartition("/")[2]).rpartition(".")[0]))
     if is_address(location):
         return _cut(re.sub(r"\W+", "_", public_name(location)).strip("_"))
     return _cut(Path(location).stem)

@@ -12,9 +12,10 @@ from typing import BinaryIO, NamedTuple
 
 from sora_det.common.limits import MAX_HEADER_PIECES, MAX_IMAGE_BYTES, in_units
 
-_WIDTH, _HEIGHT, _ORIENTATION, _GEO_KEYS = 256, 257, 274, 34735
-_TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_KIND, _WIDTH, _HEIGHT, _ORIENTATION, _SUB_IMAGES, _GEO_KEYS, _DNG = _TAGS = 254, 256, 257, 274, 330, 34735, 50706
+_TIFF_INTEGERS = {1: "B", 3: "H", 4: "I", 13: "I", 16: "Q", 18: "Q"}
+_JP2_STARTS = (b"\0\0\0\x0cjP  \r\n\x87\n", b"\xff\x4f\xff\x51")
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_SCAN, _JPEG_APP1 = 0xDA, 0xE1
 _EXIF_PREFIX = b"Exif\0\0"
@@ -22,12 +23,24 @@ _NO_PIXELS = f"is damaged: no pixels follow the first {MAX_HEADER_PIECES:,} piec
 
 
 class Header(NamedTuple):
-    """`height` and `width` are those of the stored pixels, before `orientation` (EXIF's 1 to 8) is applied."""
+    """What the start of a file says.
+
+    Attributes:
+        height, width: of the stored pixels; 0 for JPEG 2000 and VRT, which only GDAL reads.
+        orientation: EXIF's 1 to 8.
+        bits, has_alpha: of a PNG.
+    """
 
     format: str
     height: int
     width: int
     orientation: int
+    bits: int = 8
+    has_alpha: bool = False
+
+    @property
+    def is_raster(self) -> bool:
+        return self.format in ("TIFF", "JPEG 2000", "VRT")
 
     @property
     def upright_shape(self) -> tuple[int, int]:
@@ -43,15 +56,21 @@ def read_header(file: BinaryIO) -> Header:
             return _jpeg(file)
         if start.startswith(b"\x89PNG"):
             return _png(file)
-        if start.startswith(_TIFF_STARTS):
+        if start.startswith(TIFF_STARTS):
             tags = _tiff_tags(file)
+            if _DNG in tags or start[8:11] == b"CR\2" or (tags.get(_KIND, 0) & 1 and _SUB_IMAGES in tags):
+                raise ValueError("is a raw photo, of which only a preview could be read. Convert it to JPEG or TIFF.")
             # Maps are placed by their transform, whatever the tag says.
             return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], 1 if _GEO_KEYS in tags else _orientation(tags))
         if start[8:] == b"WEBP" or start.startswith(b"BM"):
             return _webp_or_bmp(file, webp=start[8:] == b"WEBP")
+        if start.startswith(_JP2_STARTS):
+            return Header("JPEG 2000", 0, 0, 1)
+        if b"<VRTDataset" in file.read(1024):
+            return Header("VRT", 0, 0, 1)
     except (struct.error, LookupError, OSError, SyntaxError, OverflowError, EOFError) as error:
         raise ValueError("is cut short or damaged") from error
-    raise ValueError("is not a JPEG, PNG, WebP, BMP or TIFF image" if start else "is empty")
+    raise ValueError("is not a JPEG, PNG, WebP, BMP, TIFF, JPEG 2000 or VRT image" if start else "is empty")
 
 
 def _jpeg(file: BinaryIO) -> Header:
@@ -79,12 +98,12 @@ def _jpeg(file: BinaryIO) -> Header:
 
 
 def _png(file: BinaryIO) -> Header:
-    width, height = struct.unpack(">16xII9x", file.read(33))
+    width, height, bits, colours = struct.unpack(">16xIIBB7x", file.read(33))
     for _ in range(MAX_HEADER_PIECES):
         length, kind = struct.unpack(">I4s", file.read(8))
         if kind in (b"eXIf", b"IDAT"):
             exif = file.read(min(length, 1 << 20)) if kind == b"eXIf" else b""
-            return Header("PNG", height, width, _exif_orientation(exif))
+            return Header("PNG", height, width, _exif_orientation(exif), 16 if bits == 16 else 8, colours == 6)
         file.seek(length + 4, io.SEEK_CUR)
     raise ValueError(_NO_PIXELS)
 
@@ -115,7 +134,7 @@ def _tiff_tags(file: BinaryIO) -> dict[int, int]:
     return {
         tag: struct.unpack_from(order + _TIFF_INTEGERS[kind], value)[0]
         for tag, kind, value in struct.iter_unpack(order + entry, table)
-        if tag in (_WIDTH, _HEIGHT, _ORIENTATION, _GEO_KEYS) and kind in _TIFF_INTEGERS
+        if tag in _TAGS and kind in _TIFF_INTEGERS
     }
 
 

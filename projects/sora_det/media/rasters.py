@@ -1,145 +1,162 @@
-"""TIFFs and GeoTIFFs of any size, read a window at a time."""
+"""Rasters of any size, read a window at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import rasterio
-from rasterio._err import CPLE_BaseError
-from rasterio.errors import CRSError, RasterioError
+from rasterio.crs import CRS
+from rasterio.transform import Affine
 from rasterio.windows import Window
 
 from sora_det.common.errors import UserError
-from sora_det.common.limits import MAX_PIXELS, MAX_RASTER_PIXELS, MAX_RASTER_SIDE
-from sora_det.common.reading import open_file
-from sora_det.geometry.resize import PAD_VALUE, resize
-from sora_det.media.images import is_fill, to_rgb8, value_range
-from sora_det.media.row_cache import Pixels, RowCache
-from sora_det.media.tiff import SAVE_IN_TILES, BandReader, open_tiff
+from sora_det.common.limits import MAX_PIXELS
+from sora_det.geometry.resize import PAD_VALUE
+from sora_det.media.bands import RGB, Bands
+from sora_det.media.block_cache import BlockCache
+from sora_det.media.georeference import Georeference, make_georeference
+from sora_det.media.photos import check_pixels, turn_upright
+from sora_det.media.radiometry import ValueRange, sample_values
+from sora_det.media.raster_files import SAVE_IN_TILES, RasterFile
+from sora_det.media.reader import Masked, PixelReader, Shape
+from sora_det.media.side_files import find_georeference
 
 _SMALL_PIXELS = 4096 * 4096
-_SLAB_ROWS = 256
-_SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
+_STRIP_ROWS, _CELL_SIDE = 64, 1024
+_CACHED_WIDTH = 1024
+_SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK, _MOST_TRIES = 256, 4096, 20_000
 _WINDOW = 2048
 
+_own_ranges: dict[Hashable, ValueRange] = {}
 
-class Raster:
-    """A `WindowReader` that shows one or three bands of a TIFF as RGB, with one scaling for all windows.
 
-    Only the file itself is read. Side files and overviews are left alone, because they can name any other file or
-    address. Nothing stays open between reads, so GDAL's block cache, which may take 5% of the machine's memory,
-    never holds more than one window.
+class Raster(PixelReader):
+    """A TIFF, JPEG 2000 or VRT file, or a TIFF at an address. The arguments are `open_pixels`'s.
 
-    Args:
-        bands: one band or red, green and blue, counted from 1. By default those that the file calls red, green and
-            blue, else the first three, else the first.
-
-    Attributes:
-        shape: height and width.
-        crs, transform: where it lies, as rasterio gives them.
-        small: whether it is read whole and kept, like a photo.
+    Overviews are not used: most are made by dropping pixels, and small objects with them.
     """
 
-    def __init__(self, path: str | Path, bands: Sequence[int] | None = None) -> None:
-        self.path = Path(path)
-        open_file(path).close()  # GDAL would wait at a pipe
-        with self._open() as file:
-            self.shape: tuple[int, int] = file.shape
-            self._check_size()
-            self.crs, self.transform = file.crs, file.transform
-            self._band_reader = BandReader(self.path, file, bands)
-            self._block = _block_shape(file)
-        if max(self._block[0], min(_WINDOW, self.shape[0])) * self._block[1] > MAX_PIXELS:
-            raise UserError(f"{self.path}: is stored in pieces too large to read by window. {SAVE_IN_TILES}")
-        self.small = math.prod(self.shape) <= _SMALL_PIXELS
-        self._rows = RowCache(self.shape, math.ceil(_SLAB_ROWS / self._block[0]) * self._block[0])
+    def __init__(
+        self, path: str | Path, bands: Bands = RGB, value_range: ValueRange | None = None, *, one_pass: bool = True
+    ) -> None:
+        self._file = file = RasterFile(str(path))
+        shape = (file.shape[1], file.shape[0]) if file.orientation > 4 else file.shape
+        super().__init__(path if file.remote else Path(path), shape, file.names, file.dtype, bands, value_range)
+        self._only_whole = file.orientation != 1
+        self.small = self._only_whole or math.prod(shape) <= _SMALL_PIXELS
+        if self._only_whole:
+            check_pixels(path, file.shape)
+        if max(file.block[0], min(_WINDOW, shape[0])) * file.block[1] > MAX_PIXELS:
+            raise UserError(f"{self.name}: is stored in pieces too large to read by window. {SAVE_IN_TILES}")
+        self._one_pass, self._cell = one_pass, _cell(file)
+        if self._cell and not one_pass:
+            self._cache()  # now, so that workers forked later share it
 
-    def read(self, top: int, left: int, height: int, width: int) -> np.ndarray | None:
-        """uint8 `(height, width, 3)`, RGB; None if the window holds no data."""
-        if self.small:
-            (image, valid), part = self._whole, np.s_[top : top + height, left : left + width]
-            image, valid = image[part].copy(), None if valid is None else valid[part]
-        elif self._block[1] >= self.shape[1]:
-            image, valid = self._rows.read(top, left, height, width, self._read_rgb)
-        else:
-            image, valid = self._read_rgb(top, left, height, width)
-        return image if valid is None or valid.any() else None
+    @property
+    def crs(self) -> CRS | None:
+        return self.georeference and self.georeference.crs
 
-    def overview(self, max_side: int) -> np.ndarray:
-        """The whole raster, shrunk by the least whole factor that fits it in `max_side`."""
-        factor = math.ceil(max(self.shape) / max_side)
-        height, width = self.shape
-        image = np.full((math.ceil(height / factor), math.ceil(width / factor), 3), PAD_VALUE, np.uint8)
-        step = math.ceil(_WINDOW / factor) * factor
-        for top in range(0, height, step):
-            for left in range(0, width, step):
-                window = self.read(top, left, min(step, height - top), min(step, width - left))
-                if window is not None:
-                    part = image[top // factor : (top + step) // factor, left // factor : (left + step) // factor]
-                    part[:] = resize(window, (part.shape[0], part.shape[1]))
+    @property
+    def transform(self) -> Affine:
+        return self.georeference.transform if self.georeference else Affine.identity()
+
+    def with_bands(self, bands: Bands) -> Raster:
+        return self._same_view(Raster(self.path, bands, self._asked_range, one_pass=self._one_pass))
+
+    def samples(self, count: int) -> np.ndarray:
+        if math.prod(self._file.shape) <= _SMALL_PIXELS:
+            return sample_values(*self._file.read(self._places, self._all), count)
+        samples, blocks = [], min(_SAMPLE_BLOCKS, count // 64 + 1, (1 << 26) // math.prod(self._file.block) + 16)
+        plain = [np.empty((0, len(self._places)), self.dtype)]
+        for window, _ in zip(self._file.scattered_windows(), range(_MOST_TRIES), strict=False):
+            values, valid = self._file.read(self._places, window)
+            if valid is None or valid.any():
+                flat = values.min() == values.max()  # fill, or a ground that says nothing of the range
+                (plain if flat else samples).append(sample_values(values, valid, 1 if flat else _SAMPLES_PER_BLOCK))
+            if len(samples) == blocks:
+                break
+        return sample_values(np.concatenate(samples or plain)[None], None, count)
+
+    def _read_whole(self) -> Masked:
+        check_pixels(self.name, self._file.shape)
+        values, valid = self._file.read(self._places, self._all)
+        samples = (lambda: sample_values(values, valid)) if math.prod(self._file.shape) <= _SMALL_PIXELS else None
+        image = self._hide(self._to_uint8(values, samples), valid)
+        if valid is not None:
+            valid = turn_upright(valid.view(np.uint8)[..., None], self._file.orientation)[..., 0].view(bool)
+        return turn_upright(image, self._file.orientation), valid
+
+    def _read_part(self, top: int, left: int, height: int, width: int) -> Masked:
+        if (height, width) == self._file_shape:
+            return self._read_whole()
+        if self._cell:
+            return self._cache().read(top, left, height, width, self._decode)
+        return self._decode(top, left, height, width)
+
+    def _decode(self, top: int, left: int, height: int, width: int) -> Masked:
+        values, valid = self._file.read(self._places, Window(left, top, width, height))
+        return self._hide(self._to_uint8(values), valid), valid
+
+    def _hide(self, image: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+        """Paint over what lies under a mask. Nodata stays: if it is white, so are some cars."""
+        if valid is not None and self._file.hides:
+            image[~valid] = PAD_VALUE
         return image
 
+    def _find_range(self) -> ValueRange:
+        """Kept, since each view of a large raster would sample it again."""
+        if self.small:
+            return super()._find_range()
+        if self._version not in _own_ranges:
+            _own_ranges[self._version] = super()._find_range()
+        return _own_ranges[self._version]
+
+    def _may_lack_data(self) -> bool:
+        return self._file.hides or self.dtype.kind == "f" or any(value is not None for value in self._file.nodata)
+
+    def _find_georeference(self) -> Georeference | None:
+        with self._file.open(Window(0, 0, 0, 0), georeferenced=True) as file:
+            crs, transform = file.crs, file.transform
+        if self._file.remote:
+            return make_georeference(crs, transform, self._file_shape)
+        return find_georeference(
+            self.path, self._file_shape, crs, None if transform.is_identity else transform.to_gdal()
+        )
+
+    def _cache(self) -> BlockCache:
+        assert self._cell is not None
+        if not self._one_pass:
+            return _shared_cache((self._version, self._range), self._file_shape, self._cell, len(self.bands))
+        if self._range not in self._own_caches:
+            self._own_caches[self._range] = BlockCache(self._file_shape, self._cell, len(self.bands), one_pass=True)
+        return self._own_caches[self._range]
+
     @cached_property
-    def _whole(self) -> Pixels:
-        return self._read_rgb(0, 0, *self.shape)
+    def _own_caches(self) -> dict[Hashable, BlockCache]:
+        return {}
 
-    def _read_rgb(self, top: int, left: int, height: int, width: int) -> Pixels:
-        values, valid = self._read_values(top, left, height, width)
-        image = to_rgb8(values, value_range(values, valid) if self.small else self._value_range)
-        return self._band_reader.hide(image, valid), valid
+    @property
+    def _all(self) -> Window:
+        return Window(0, 0, self._file.shape[1], self._file.shape[0])
 
-    def _read_values(self, top: int, left: int, height: int, width: int) -> Pixels:
-        with self._open() as file:
-            return self._band_reader.read(file, Window(left, top, width, height))
-
-    @cached_property
-    def _value_range(self) -> tuple[float, float]:
-        """The scaling of a large raster, from blocks with data all over it; the same ones on every run."""
-        if not self._band_reader.deep:
-            return 0, 255
-        samples = []
-        (height, width), (rows, columns) = self.shape, self._block
-        across = math.ceil(width / columns)
-        random = np.random.default_rng(0)
-        for index in random.permutation(math.ceil(height / rows) * across):
-            top, left = index // across * rows, index % across * columns
-            values, valid = self._read_values(top, left, min(rows, height - top), min(columns, width - left))
-            values = values.reshape(-1, values.shape[2]) if valid is None else values[valid]
-            if not is_fill(values).all():
-                samples.append(values[random.integers(len(values), size=_SAMPLES_PER_BLOCK)])
-            if len(samples) == _SAMPLE_BLOCKS:
-                break
-        return value_range(np.concatenate(samples)[None] if samples else np.empty((0, 0)))
-
-    def _check_size(self) -> None:
-        if max(self.shape) > MAX_RASTER_SIDE:
-            fault = f"a side of {max(self.shape):,} px, over {MAX_RASTER_SIDE:,}"
-        elif math.prod(self.shape) > MAX_RASTER_PIXELS:
-            fault = f"{math.prod(self.shape):,} pixels, over {MAX_RASTER_PIXELS:,}"
-        else:
-            return
-        raise UserError(f"{self.path}: has {fault}. Cut it into parts.")
-
-    @contextmanager
-    def _open(self) -> Iterator[rasterio.DatasetReader]:
-        try:
-            with open_tiff(self.path) as file:
-                yield file
-        except UnicodeError as error:
-            raise UserError(f"{self.path}: has a name or metadata that is not UTF-8. Rename or resave it.") from error
-        except (RasterioError, CPLE_BaseError, CRSError, OSError) as error:
-            cause = "is cut short, damaged or not a TIFF" if self.path.exists() else "is missing"
-            raise UserError(f"{self.path}: {cause}. Replace or remove the file.") from error
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_own_caches"}
 
 
-def _block_shape(file: rasterio.DatasetReader) -> tuple[int, int]:
-    """The pieces that are decoded at once. GDAL shows one compressed strip as rows, each decoded from the top."""
-    rows, columns = file.block_shapes[0]
-    stored = int(file.get_tag_item("BLOCK_SIZE_0_0", "TIFF", bidx=1) or 0)
-    one_strip = rows == 1 and file.dtypes[0] == "uint8" and stored > 2 * columns * file.count + 4096
-    return file.height if one_strip else rows, columns
+@lru_cache(128)
+def _shared_cache(key: Hashable, shape: Shape, cell: Shape, bands: int) -> BlockCache:
+    return BlockCache(shape, cell, bands, one_pass=False)
+
+
+def _cell(file: RasterFile) -> Shape | None:
+    """The shape of the parts that are decoded at once and kept; None if windows are cheap as they are."""
+    (rows, columns), width = file.block, file.shape[1]
+    if not file.costly or file.orientation != 1 or (width <= _CACHED_WIDTH and rows <= _CELL_SIDE):
+        return None
+    if columns >= width:
+        return math.ceil(_STRIP_ROWS / rows) * rows, width
+    return math.ceil(_CELL_SIDE / rows) * rows, math.ceil(_CELL_SIDE / columns) * columns

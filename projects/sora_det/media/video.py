@@ -52,7 +52,7 @@ class Video:
 
     def __init__(self, location: str | Path) -> None:
         self._name = public_name(location)
-        self._container = _open(str(location))
+        self._container = open_container(str(location))
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self._container.close()
@@ -124,7 +124,7 @@ class Video:
             _log.warning("%s: %d frame(s) are damaged, so objects in them may be missed.", self._name, damaged)
 
 
-def _open(location: str) -> av.container.InputContainer:
+def open_container(location: str) -> av.container.InputContainer:
     if is_address(location):
         scheme = location.partition(":")[0].lower()
         if scheme not in _PROTOCOLS_AND_FORMATS:
@@ -151,6 +151,9 @@ def _open(location: str) -> av.container.InputContainer:
 
 def _cause(error: av.FFmpegError) -> str:
     return f"nothing came for {TIMEOUT_SECONDS} s" if isinstance(error, av.ExitError) else str(error.strerror)
+
+
+_open = open_container
 
 
 class VideoWriter:
