@@ -25,7 +25,6 @@ from sora_det.inference.tiling.windows import WindowReader
 from sora_det.media.arrays import ArrayReader
 from sora_det.media.bands import RGB
 from sora_det.media.image_headers import read_header
-from sora_det.media.photos import naming_errors
 from sora_det.media.pixels import open_pixels
 from sora_det.media.radiometry import ValueRange
 from sora_det.media.reader import MAX_READ_PIXELS, PixelReader, read_resized
@@ -103,9 +102,11 @@ def _refitted(reader: PixelReader, bands: Sequence[str], value_range: ValueRange
 
 def _open_bytes(data: bytes, bands: Sequence[str], value_range: ValueRange | None) -> PixelReader:
     """Through a file in a folder of its own, so that bytes give just what their file would, with its GSD."""
-    with naming_errors(_BYTES):
+    try:
         if read_header(io.BytesIO(data)).format == "VRT":
-            raise ValueError("is a VRT, which names other files. Give its path.")
+            raise ValueError("is a VRT, which names other files")
+    except ValueError as error:
+        raise UserError(f"{_BYTES} are not an image: their content {error}. Give an image file's bytes.") from error
     path = Path(tempfile.mkdtemp(prefix="sora-det-"), "image")
     remove = partial(shutil.rmtree, path.parent, ignore_errors=True)
     try:

@@ -86,7 +86,7 @@ def open_source(path: str | Path, bands: Bands | None = None) -> np.ndarray | Ra
     from sora_det.media.rasters import Raster
 
     raster = Raster(location, bands)
-    return raster.whole() if header and header.orientation != 1 else raster
+    return raster.whole() if header and header.orientation != 1 else raster.load()
 
 
 def tiff_orientation(path: str | Path) -> int | None:

@@ -60,7 +60,7 @@ class Mosaic:
         def copy(element: Element) -> Element:
             made = Element(element.tag, element.attrib)
             made.text = element.text
-            made.extend(map(copy, element))
+            made.extend([*map(copy, element)])
             if element in self._sources:
                 left, top, width, height = self._rects[element].T
                 near = np.ones(len(left), bool)
@@ -79,7 +79,7 @@ class Mosaic:
         root = _copy(given, ("rasterXSize", "rasterYSize"), ("GeoTransform",))
         if crs := parse_crs(given.findtext("SRS", ""), self._path):
             SubElement(root, "SRS").text = crs.to_wkt()
-        root.extend(self._band(band) for band in given.iterfind("VRTRasterBand"))
+        root.extend([self._band(band) for band in given.iterfind("VRTRasterBand")])
         if (mask := given.find("MaskBand/VRTRasterBand")) is not None:
             SubElement(root, "MaskBand").append(self._band(mask))
         return root
