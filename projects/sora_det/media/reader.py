@@ -99,7 +99,7 @@ class PixelReader(ABC):
 
     @property
     def gsd_reason(self) -> str | None:
-        """Where `gsd` comes from: "georeference" or "height and focal length"."""
+        """A phrase that says where `gsd` comes from."""
         return self._gsd[1]
 
     @property
@@ -248,9 +248,9 @@ class PixelReader(ABC):
     @cached_property
     def _gsd(self) -> tuple[float | None, str | None]:
         if self._georeference:
-            gsd, reason = self._georeference.gsd, "georeference"
+            gsd, reason = self._georeference.gsd, "from its georeference"
         else:
-            gsd, reason = self._camera_gsd(), "height and focal length"
+            gsd, reason = self._camera_gsd(), "from its height and focal length"
         return gsd, reason if gsd else None
 
     def _camera_gsd(self) -> float | None:
