@@ -19,7 +19,7 @@ from sora_det.inference.runtimes.onnx_runtime import open_session
 from sora_det.weights.spec import ModelSpec, Preprocessing
 from sora_det.workflows.export import export
 
-EXACT = {"precision": "float32", "conf": 0.001}
+EXACT = {"precision": "float32", "scoring": True}
 
 
 def run_alone(path, images, **settings):

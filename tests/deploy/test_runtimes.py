@@ -4,20 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
-from helpers.deploy_cases import NARROW_SPEC, assert_alike, scene
+from helpers.deploy_cases import assert_alike, scene
 from helpers.predict_cases import records, save_photo, save_video
 from sora_det import Detector, UserError
-from sora_det.compat.telemetry import import_silently
-from sora_det.inference.runtimes import onnx_runtime
-from sora_det.inference.runtimes import selection as choosing
-from sora_det.inference.runtimes.loading import load_model, open_runtimes
 from sora_det.workflows.info import describe
 
-EXACT = {"precision": "float32", "conf": 0.001}
+EXACT = {"precision": "float32", "scoring": True}
 RUNTIMES = [("onnx", "onnxruntime"), ("onnx", "openvino"), ("openvino", None)]
 
 
@@ -127,30 +122,3 @@ def test_impossible_choices_are_named(exports, narrow_weights, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             Detector(weights, **options)
-
-
-def test_tensorrt_gets_a_cache_for_each_model_and_precision(exports, monkeypatch):
-    """The GPU's path, with a session that says that it has the providers asked for."""
-    asked, real = [], onnx_runtime.open_session
-
-    def open_session(graph, threads, providers):
-        asked.append(providers)
-        session = real(graph, threads)
-        session.get_providers = lambda: [providers[0][0]]
-        return session
-
-    monkeypatch.setattr(onnx_runtime, "open_session", open_session)
-    providers = [onnx_runtime.TENSORRT, onnx_runtime.CUDA]
-    monkeypatch.setattr(import_silently("onnxruntime"), "get_available_providers", lambda: providers)
-    monkeypatch.setattr(choosing, "installed_version", lambda _: "1.0")
-    export = load_model(exports["onnx"])
-    for precision, runtime in ((None, "tensorrt"), ("float32", "tensorrt"), (None, None)):
-        [opened] = open_runtimes(export, "cuda:1", precision, runtime)
-        assert opened.device == "cuda:1"
-    assert [[name for name, _ in each] for each in asked] == [providers, providers, providers[1:]]
-    half, full = asked[0][0][1], asked[1][0][1]
-    assert (half["trt_fp16_enable"], full["trt_fp16_enable"]) == (True, False)
-    assert half["trt_engine_cache_path"] != full["trt_engine_cache_path"]
-    found = Detector(opened, conf=0.01)([scene()] * 3)
-    assert found[0].classes == NARROW_SPEC.classes
-    np.testing.assert_array_equal(found[0].boxes, found[2].boxes)

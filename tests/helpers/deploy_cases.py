@@ -13,14 +13,14 @@ SIZE = 128
 NARROW_SPEC = ModelSpec(ARCHITECTURE, CLASSES, Preprocessing(SIZE))
 
 
-def scene(shape=(96, 128), seed=0):
-    return draw_scene(seed, shape, 16).image
+def scene(shape=(96, 128), seed=0, bands=3):
+    return np.dstack([draw_scene(seed + 100 * part, shape, 16).image for part in range(-(-bands // 3))])[..., :bands]
 
 
 def lively_network(spec):
     """Fresh weights with batch norms set on scenes, so that scores spread out and boxes are a few cells wide."""
     torch.manual_seed(0)
-    network = build_network(spec.architecture, len(spec.classes))
+    network = build_network(spec.architecture, len(spec.classes), spec.preprocessing)
     for name, module in network.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
@@ -32,7 +32,8 @@ def lively_network(spec):
         elif name.startswith("head.box") and name.endswith(".2") and name.count(".") == 3:
             module.bias.data = -0.7 * torch.arange(16.0).repeat(4)
     with torch.no_grad():
-        network.train()(torch.from_numpy(np.stack([scene(seed=seed) for seed in range(2)])).permute(0, 3, 1, 2))
+        images = np.stack([scene(seed=seed, bands=len(spec.preprocessing.bands)) for seed in range(2)])
+        network.train()(torch.from_numpy(images).permute(0, 3, 1, 2))
     return network.eval()
 
 

@@ -26,7 +26,7 @@ from sora_det.geometry.resize import Shape, rescale_boxes, resize, to_canvas
 from sora_det.inference.runtimes.graph_runtime import from_logits, from_rows, usable_cores
 from sora_det.inference.runtimes.onnx_runtime import open_session
 from sora_det.inference.runtimes.openvino_runtime import read_model
-from sora_det.inference.runtimes.selection import open_export
+from sora_det.inference.runtimes.selection import open_model
 from sora_det.models.detectors.network import Network
 from sora_det.weights.exports import CANDIDATES, CANVAS, INPUT, OUTPUTS, Export
 from sora_det.weights.spec import ModelSpec
@@ -141,15 +141,14 @@ def _compare_stages(export: Export, original: Network) -> Iterator[tuple[str, Di
         for image in range(min(len(images), 2)):
             detections = from_rows([tensors[name][image] for name in CANDIDATES], spec.classes)
             if details.int8:
-                box_logits, class_logits, anchors = (tensors[name] for name in details.inner)
-                decoded = from_logits(box_logits[image], class_logits[image], anchors, 0, limit, spec.classes)
+                decoded = from_logits([tensors[name] for name in details.inner], image, 0, limit, spec.classes)
                 yield "decoded boxes", compare(decoded, detections, limit)
             else:
                 wanted = _candidates(original, spec, torch.from_numpy(canvas[image, None]).permute(0, 3, 1, 2), limit)
                 yield "candidates", compare(wanted, detections, limit, strays)
                 # The runtime cuts its part out of the graph once, whatever the shape, but compiles it for each.
                 if turn == image == 0:
-                    runtime = open_export(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
+                    runtime = open_model(export, "cpu", "float32", "openvino" if export.tensors else "onnxruntime")
                     [ours] = runtime.candidates([canvas[image, :height, :width]], shape, 0, limit)
                     yield "candidates in SORA-DET's runtime", compare(wanted, ours, limit, strays)
             results = from_rows([tensors[name][image] for name in OUTPUTS], spec.classes)

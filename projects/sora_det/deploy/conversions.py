@@ -21,6 +21,7 @@ from sora_det.common.reading import read_file
 from sora_det.deploy.saving import save
 from sora_det.inference.runtimes.loading import load_model
 from sora_det.inference.runtimes.selection import installed_version
+from sora_det.inference.runtimes.table import RUNTIMES
 from sora_det.weights.exports import Export, export_file, load_export
 from sora_det.weights.spec import weights_path
 
@@ -30,14 +31,13 @@ WORTH_CONVERTING = 4000
 """Passes of a 640 px frame after which OpenVINO has repaid the seconds that converting takes."""
 KEPT_CONVERSIONS = 8
 
-_TARGETS = {"openvino": "openvino", "onnxruntime": "onnx", "tensorrt": "tensorrt"}
-
 
 def for_runtime(file: str | Path, runtime: str | None) -> str | Path | Export:
     """`file` in the form that this runtime takes."""
-    if runtime not in _TARGETS or export_file(file):
+    target = RUNTIMES[runtime].target if runtime in RUNTIMES else None
+    if target is None or export_file(file):
         return file
-    path, target = weights_path(file), _TARGETS[runtime]
+    path = weights_path(file)
     return _cached(path, target) or _convert(path, target)
 
 
@@ -61,17 +61,16 @@ def _openvino_is_faster(device: str | None) -> bool:
         return device == "cpu"
     if not (shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))):
         return True
-    return not (find_spec("torch") and import_module("torch").cuda.is_available())
+    return not (find_spec("torch") and import_module("sora_det.models.precision").usable_gpus())
 
 
 def _place(path: Path, target: str) -> Path:
     """Named after all that the result depends on: the weights' bytes, our code and the converters' versions."""
-    key = hashlib.sha256(repr((target, __version__, *map(installed_version, ("openvino", "torch")))).encode())
-    package = Path(__file__).parents[1]
-    code = (
-        file for part in ("geometry", "models", "weights", "deploy") for file in sorted((package / part).rglob("*.py"))
+    key = hashlib.sha256(
+        repr((target, __version__, *map(installed_version, ("openvino", "onnx", "timm", "torch")))).encode()
     )
-    for file in (path, *code):
+    package = Path(__file__).parents[1]
+    for file in (path, *sorted(package.rglob("*.py"))):
         key.update(hashlib.sha256(read_file(file, MAX_WEIGHTS_BYTES)).digest())
     return cache_folder() / "conversions" / key.hexdigest()[:32] / f"model.{'xml' if target == 'openvino' else 'onnx'}"
 

@@ -20,6 +20,7 @@ from sora_det.compat.tracing import tracing
 from sora_det.deploy.graph import Detect, WholeGraph
 from sora_det.deploy.tensorrt import MAX_TOP_K
 from sora_det.geometry.resize import fitted_shape
+from sora_det.inference.runtimes.onnx_graphs import input_bands
 from sora_det.inference.runtimes.openvino_runtime import from_onnx
 from sora_det.inference.tta import candidate_limit
 from sora_det.models.detectors.network import Network
@@ -81,7 +82,7 @@ def for_target(traced: Any, details: Details) -> Any:
     onnx, openvino, apart = import_silently("onnx"), import_silently("openvino"), copy.deepcopy(traced)
     for node in apart.graph.node:
         node.input[:] = [_LOOSE_CANVAS if name == CANVAS else name for name in node.input]
-    shape = [None, None, None, traced.graph.input[0].type.tensor_type.shape.dim[3].dim_value]
+    shape = [None, None, None, input_bands(traced)]
     apart.graph.input.append(onnx.helper.make_tensor_value_info(_LOOSE_CANVAS, onnx.TensorProto.FLOAT, shape))
     apart.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (CANVAS, *CANDIDATES, *LOGITS))
     model = from_onnx(apart)

@@ -18,9 +18,8 @@ from sora_det.deploy.int8 import Plan, quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.geometry.resize import Shape, to_canvas
-from sora_det.inference.runtimes.onnx_runtime import read_model
+from sora_det.inference.runtimes.onnx_graphs import read_model
 from sora_det.models.detectors.network import Network
-from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.fusion import fuse
 from sora_det.models.size import measure
 from sora_det.weights.exports import Details, Export
@@ -51,8 +50,8 @@ class Exporter:
         batch: int | None = None,
         fused: bool = True,
     ) -> None:
-        one_stage = isinstance(network, OneStageNetwork)
-        if not one_stage and target != "onnx":
+        one_stage = network.kind == "one_stage"
+        if not network.fixed_shapes and target != "onnx":
             raise UserError(f"{target}: cannot run an R-CNN. Export it --to onnx, or run it in pytorch or onnxruntime.")
         require("openvino" if target == "openvino" else "onnxruntime")
         self._original, self._spec, self._path = network, spec, path

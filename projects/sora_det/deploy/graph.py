@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from sora_det.deploy.operators import suppress, take
 from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE
 from sora_det.models.detectors.network import Network
-from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.heads.decode import Candidates, top_candidates
 from sora_det.models.heads.dfl import Predictions
 from sora_det.weights.spec import ModelSpec
@@ -39,7 +38,7 @@ class Detect(nn.Module):
     def forward(self, canvas: Tensor) -> tuple[Candidates, Candidates, tuple[Tensor, ...]]:
         """The result, the candidates, and a one-stage head's `Predictions`."""
         spec, raw = self.spec, ()
-        if isinstance(self.network, OneStageNetwork):
+        if self.network.kind == "one_stage":
             raw = self.network(canvas)
             detections = top_candidates(self._with_spare_anchors(Predictions(*raw)), self.candidates)
         else:

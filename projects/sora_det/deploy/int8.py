@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.compat.protobuf_enums import allow_enum_unions
 from sora_det.compat.signal_stack import kept_signal_stack
 from sora_det.compat.telemetry import import_silently
-from sora_det.inference.runtimes import onnx_runtime, openvino_runtime
+from sora_det.inference.runtimes import onnx_graphs, openvino_runtime
 from sora_det.weights.exports import INPUT, LOGITS
 
 
@@ -66,7 +66,7 @@ def _make_signed(model: Any) -> None:
 
 
 def _onnx_names(model: Any, spared: Sequence[Any]) -> list[str]:
-    inside = {node.name for node in onnx_runtime.middle(model, LOGITS).graph.node}
+    inside = {node.name for node in onnx_graphs.middle(model, LOGITS).graph.node}
     return [node.name for node in model.graph.node if node.name not in inside or node in spared]
 
 

@@ -79,7 +79,7 @@ class AerialDetection(ObjectDetection):
             weights = load_weights(model_checkpoint)
             model = MODELS.build({"type": _DETECTOR, "classes": weights.spec.classes, **weights.spec.architecture})
             model.network, model.spec = weights.build(), weights.spec
-        if not model.network.static and get_backend(self.deploy_cfg).value != "onnxruntime":
+        if not model.network.fixed_shapes and get_backend(self.deploy_cfg).value != "onnxruntime":
             raise UserError(f"{model_checkpoint}: an R-CNN is exported to ONNX only. Use an onnxruntime deploy config.")
         model.network = fuse(model.network, in_place=True)
         self._adopt(model.spec)

@@ -17,7 +17,8 @@ class SimAM(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         distance = (wide - wide.mean((2, 3), keepdim=True)).square()
-        variance = distance.sum((2, 3), keepdim=True) / max(x.shape[2] * x.shape[3] - 1, 1)
+        # Not a sum over n - 1: a runtime that lowers an exported graph to float16 holds neither past 65,504.
+        variance = distance.mean((2, 3), keepdim=True) * (1 + 1 / max(x.shape[2] * x.shape[3] - 1, 1))
         return x * torch.sigmoid(distance / (4 * (variance + 1e-4)) + 0.5).to(x.dtype)
 
 

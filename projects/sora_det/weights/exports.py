@@ -16,6 +16,7 @@ from sora_det.common.limits import MAX_EXPORT_BYTES
 from sora_det.common.reading import read_file
 from sora_det.compat.telemetry import import_silently
 from sora_det.weights.spec import SPEC_KEY, ModelSpec
+from sora_det.weights.ultralytics import YOLO_EXPORT_AGAIN, Layout, describe_graph, is_ultralytics
 
 DETAILS_KEY = "sora_det_export"
 FOLDER_MODEL = "model.xml"
@@ -36,10 +37,10 @@ class Details(msgspec.Struct, frozen=True):
     """What an export holds besides its `ModelSpec`.
 
     Attributes:
-        one_stage: whether the graph has `LOGITS`.
+        one_stage: whether the graph has `LOGITS`. Other graphs decode their boxes in the network's own precision.
         candidates: the K of the first top-k.
         frame, batch: the input's fixed height and width, and its fixed number of images; None if free.
-        sizes: the parameter counts and GFLOPs of the network that it was made from.
+        sizes: the parameter counts and GFLOPs of the network that it was made from, as far as they are known.
         tensors_sha256: of OpenVINO's .bin file, which ties it to its .xml.
     """
 
@@ -61,13 +62,26 @@ class Details(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Export:
-    """An exported model in memory: the bytes of an ONNX file, or of OpenVINO's .xml with its .bin as `tensors`."""
+    """An exported model in memory: the bytes of an ONNX file, or of OpenVINO's .xml with its .bin as `tensors`.
+
+    `ultralytics` is set for a graph that Ultralytics wrote.
+    """
 
     spec: ModelSpec
     details: Details
     path: Path
     graph: bytes
     tensors: bytes | None = None
+    ultralytics: Layout | None = None
+
+    @property
+    def format(self) -> str:
+        return "onnx" if self.tensors is None else "openvino"
+
+    @property
+    def remedy(self) -> str:
+        """What to do about a damaged graph."""
+        return EXPORT_AGAIN if self.ultralytics is None else YOLO_EXPORT_AGAIN
 
 
 def export_file(path: str | os.PathLike[str]) -> Path | None:
@@ -81,8 +95,7 @@ def export_file(path: str | os.PathLike[str]) -> Path | None:
 def load_export(path: Path) -> Export:
     """The runtimes get these bytes and never the path, so a graph cannot make them open another file."""
     if path.suffix.lower() == ".onnx":
-        graph = _read(path)
-        return Export(*_description(_onnx_metadata(graph, path), path), path, graph)
+        return _load_onnx(path)
     if path.suffix.lower() != ".xml":
         raise UserError(
             f"{path}: a TensorRT engine is machine code, which SORA-DET does not load from outside. Give the .onnx "
@@ -108,7 +121,10 @@ def _read(path: Path) -> bytes:
 
 def _description(metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, Details]:
     if SPEC_KEY not in metadata or DETAILS_KEY not in metadata:
-        raise UserError(f"{path}: holds no SORA-DET model description. Give a model that `sora-det export` wrote.")
+        raise UserError(
+            f"{path}: holds no SORA-DET model description. Give a model that `sora-det export` wrote, or an .onnx file "
+            "from Ultralytics' `yolo export`."
+        )
     spec = ModelSpec.from_json(metadata[SPEC_KEY], path)
     try:
         details = msgspec.json.decode(metadata[DETAILS_KEY], type=Details)
@@ -119,22 +135,40 @@ def _description(metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, De
     return spec, details
 
 
-def _onnx_metadata(graph: bytes, path: Path) -> dict[str, str]:
-    onnx = import_silently("onnx")
+def _load_onnx(path: Path) -> Export:
+    graph, onnx = _read(path), import_silently("onnx")
     from google.protobuf.message import DecodeError
 
     try:
         model = onnx.load_model_from_string(graph)
     except DecodeError as error:
         raise UserError(f"{path}: is damaged or is not an ONNX file. Copy it again.") from error
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    is_foreign = SPEC_KEY not in metadata and is_ultralytics(metadata)
+    _check_contents(model, path, YOLO_EXPORT_AGAIN if is_foreign else EXPORT_AGAIN)
+    if not is_foreign:
+        return Export(*_description(metadata, path), path, graph)
+    spec, layout = describe_graph(model.graph, metadata, path)
+    details = Details(
+        "onnx",
+        one_stage=False,
+        candidates=0,
+        nms=layout.gives_rows,
+        frame=layout.frame,
+        batch=layout.batch,
+        int8=any(node.op_type == "QuantizeLinear" for node in model.graph.node),
+        sizes={"params_fused": layout.parameters},
+    )
+    return Export(spec, details, path, graph, ultralytics=layout)
+
+
+def _check_contents(model: Any, path: Path, remedy: str) -> None:
+    onnx = import_silently("onnx")
     for part in _messages(model):
         if isinstance(part, onnx.TensorProto) and (part.external_data or part.data_location != part.DEFAULT):
-            raise UserError(f"{path}: refers to tensors in other files, which are never read. {EXPORT_AGAIN}")
+            raise UserError(f"{path}: refers to tensors in other files, which are never read. {remedy}")
         if isinstance(part, onnx.NodeProto) and (part.domain not in ("", "ai.onnx") or part.op_type == "Loop"):
-            raise UserError(
-                f"{path}: has the operator {part.op_type!r}, which is a custom one or a loop. {EXPORT_AGAIN}"
-            )
-    return {entry.key: entry.value for entry in model.metadata_props}
+            raise UserError(f"{path}: has the operator {part.op_type!r}, which is a custom one or a loop. {remedy}")
 
 
 def _messages(message: Any) -> Iterator[Any]:

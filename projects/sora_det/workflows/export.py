@@ -105,7 +105,7 @@ def export(
         raise UserError(f"The input would hold over {MAX_INPUT_PIXELS:,} pixels. Lower --batch, --static or --size.")
     network = original.build()
     if int8 is not None:
-        if not network.static:
+        if not network.fixed_shapes:
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
         require("nncf")
         dataset = open_dataset(int8)

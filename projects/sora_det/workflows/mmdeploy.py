@@ -19,7 +19,7 @@ from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import PAD_MULTIPLE
-from sora_det.inference.runtimes.onnx_runtime import CUDA
+from sora_det.inference.runtimes.onnx_providers import CUDA
 from sora_det.media.images import read_image, write_jpeg
 from sora_det.models.precision import choose_device
 from sora_det.visualization.drawing import draw_detections

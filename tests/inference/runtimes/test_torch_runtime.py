@@ -1,7 +1,5 @@
-from contextlib import contextmanager, nullcontext
 from functools import cache
 from threading import Thread
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -10,11 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers.deploy_cases import lively_network
 from sora_det import Detector, UserError
-from sora_det.geometry.resize import PAD_VALUE, fitted_shape, padded_shape, resize
-from sora_det.inference.runtimes import cuda_graphs
-from sora_det.inference.runtimes.cuda_graphs import EAGER_RUNS, GraphCache
-from sora_det.inference.runtimes.device_resize import DeviceResize
-from sora_det.inference.runtimes.torch_runtime import TorchRuntime, _whole_pass
+from sora_det.geometry.resize import resize
+from sora_det.inference.runtimes.torch_runtime import TorchRuntime, candidate_rows, for_inference
 from sora_det.models.detectors.network import Network
 from sora_det.models.heads.decode import Candidates
 from sora_det.weights.files import load_weights
@@ -79,35 +74,19 @@ def test_the_limit_and_the_threshold_keep_the_best(precision, pixels, share):
     assert_among(above, boxes, scores, labels, pixels, share)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_resizing_on_the_device_matches_opencv(seed):
-    random = np.random.default_rng(seed)
-    shapes = [(765, 1360), (64, 128), (1, 300), (3, 2), *random.integers(1, 400, (12, 2)).tolist()]
-    for shape in map(tuple, shapes):
-        image, target = random.integers(256, size=(*shape, 3), dtype=np.uint8), fitted_shape(shape, 64 << seed)
-        expected = np.full((*padded_shape(target), 3), PAD_VALUE)
-        expected[: target[0], : target[1]] = resize(image, target)
-        fitted = DeviceResize(shape, target)(torch.from_numpy(image)[None])
-        assert fitted.dtype == torch.uint8
-        assert np.abs(fitted[0].permute(1, 2, 0).numpy() - expected).max() <= 1
+def test_the_gpus_pass_gives_the_cpus_candidates():
+    images, run = [noise((96, 160), seed) for seed in range(2)], runtime()
+    with torch.inference_mode():
+        batch = candidate_rows(run._network, 200, torch.from_numpy(np.stack(images))).numpy()
+    for detections, rows in zip(run.candidates(images, (96, 160), 0, 100), batch, strict=True):
+        assert_among(detections, rows[:, :4], rows[:, 4], rows[:, 5], pixels=0.01, share=1e-3)
 
 
-def test_the_gpus_path_gives_the_cpus_candidates():
-    images, run = [noise((90, 150), seed) for seed in range(2)], runtime()
-    on_device = run.run_resizing_on_device(images, (90, 150), 200)
-    for found, candidates in zip(run.candidates(images, (90, 150), 0, 100), on_device, strict=True):
-        assert_among(found, *(column.numpy() for column in candidates), pixels=0.01, share=1e-3)
-
-
-def test_a_whole_pass_depends_on_no_value_and_makes_no_tensor_on_the_host():
+def test_the_gpus_pass_depends_on_no_value_and_makes_no_tensor_on_the_host():
     """Either would break a CUDA graph. On the meta device there are no values to read."""
-    run = runtime()
-    run._network = weights().build().to("meta")
-    fit, batch = (
-        DeviceResize((90, 150), (58, 96)).to("meta"),
-        torch.empty((2, 90, 150, 3), dtype=torch.uint8, device="meta"),
-    )
-    devices = set()
+    network = weights().build()
+    network.set_normalisation([0.5] * 3, [0.2] * 3)
+    network, devices = network.to("meta"), set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -115,66 +94,26 @@ def test_a_whole_pass_depends_on_no_value_and_makes_no_tensor_on_the_host():
             return function(*args, **kwargs or {})
 
     with torch.no_grad(), Watch():
-        assert _whole_pass(run._network, fit, 50, batch).shape == (2, 50, 6)
+        canvas = torch.empty((2, 64, 96, 3), dtype=torch.uint8, device="meta")
+        assert candidate_rows(network, 50, canvas).shape == (2, 50, 6)
     assert devices == {"meta"}
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Stands in for CUDA graphs: a replay repeats the captured operators on the very tensors of the capture."""
-    made = []
-
-    class Graph(TorchDispatchMode):
-        def __init__(self):
-            super().__init__()
-            self.steps = []
-            made.append(self)
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.steps.append((function, args, result := function(*args)))
-            return result
-
-        def replay(self):
-            for function, args, result in self.steps:
-                result.copy_(function(*args))
-
-        def pool(self):
-            return self.shared or id(self)
-
-    @contextmanager
-    def capture(graph, pool, **_):
-        graph.shared = pool
-        with graph:
-            yield
-
-    stand_ins = {"CUDAGraph": Graph, "graph": capture, "Stream": MagicMock(), "current_stream": MagicMock()}
-    for name, stand_in in {**stand_ins, "device": nullcontext, "stream": nullcontext}.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    return made
+def test_half_precision_does_not_round_the_mean():
+    network = Brightness()
+    network.set_normalisation([0.4859] * 3, [0.01] * 3)
+    network = for_inference(network, torch.device("cpu"), torch.bfloat16)
+    assert network.normalise(torch.full((1, 3, 1, 1), 124))[0, 0].item() == pytest.approx(0.0375, abs=0.001)
 
 
-def test_a_shape_that_recurs_is_captured_once_and_replayed_on_new_input(graphs):
-    cache, calls = GraphCache(torch.device("cpu"), capture=True), []
-
-    def double(batch):
-        calls.append(1)
-        return batch * 2
-
-    batches = [torch.full((size,), float(value)) for value in range(8) for size in (2, 3)]
-    results = [cache.run("key", lambda: double, batch) for batch in batches]
-    assert [each.tolist() for each in results] == [[2.0 * value] * size for value in range(8) for size in (2, 3)]
-    assert len(calls) == 2 * (EAGER_RUNS + 2)
-    assert len(graphs) == 2 and graphs[0].pool() == graphs[1].pool()
+def test_a_detector_leaves_its_hosts_allocator_alone(monkeypatch):
+    settings = []
+    monkeypatch.setattr("sora_det.common.allocator._set", settings.append)
+    runtime().candidates([noise((64, 64))], (64, 64), 0.25, None)
+    assert settings == []
 
 
-def test_rare_shapes_are_neither_captured_nor_hoarded(graphs):
-    cache = GraphCache(torch.device("cpu"), capture=True)
-    for size in range(1, 200):
-        assert cache.run("key", lambda: torch.neg, torch.ones(size)).sum() == -size
-    assert not graphs and len(cache._entries) == cuda_graphs.MAX_SHAPES
-
-
-def test_lanes_share_the_threads_out_and_leave_the_setting_alone():
+def test_streams_share_the_threads_out_and_leave_the_setting_alone():
     before, seen = torch.get_num_threads(), []
     torch.set_num_threads(4)
     try:
@@ -189,7 +128,7 @@ def test_lanes_share_the_threads_out_and_leave_the_setting_alone():
 
 
 class Brightness(Network):
-    """Not static, and not ours: one box whose score is the image's brightness, and one row of padding."""
+    """Not ours: one box whose score is the image's brightness, and one row of padding."""
 
     def __init__(self, gain=1.0):
         super().__init__()

@@ -2,12 +2,15 @@
 
 These networks are hundreds of small kernels, so launching them one by one leaves a GPU mostly idle. A graph
 needs fixed addresses and shapes: targets are padded to a capacity, and a batch that exceeds it is recorded
-again with more room. No batch is ever cut.
+again with more room. No batch is ever cut. A graph that cannot be captured, or that gives another loss or gradient
+than an eager pass, is not used.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from sora_det.engine.optim.wrapper import SummingOptimWrapper
-from sora_det.inference.runtimes.cuda_graphs import capture
+from sora_det.inference.runtimes.cuda_graphs import capture, checked_graph
 from sora_det.models.detectors.network import Network, total_loss
 from sora_det.models.losses.targets import MAX_PAIRS, Targets
 
@@ -32,13 +35,14 @@ class CapturedPass:
         self._images = torch.empty(0)
         self._targets: list[Targets] = []
         self.boxes = self.pairs = self.recordings = 0
+        self.gave_up = False
 
     def __call__(self, images: Tensor, targets: Sequence[Targets]) -> Terms:
         device = self._wrapper.device
-        if any(len(each.chunks) > 1 for each in targets):
-            # Too many pairs to hold at once. The graph goes first, so that the two never hold memory together.
+        if self.gave_up or any(len(each.chunks) > 1 for each in targets):
+            # Several chunks are more pairs than a graph holds. It goes first, so that its memory is free for them.
             self._replay = None
-            return self._run(images.to(device), [each.to(device) for each in targets])
+            return self._run(images.to(device, non_blocking=True), [each.to(device) for each in targets])
 
         boxes, pairs = len(targets[0].boxes), max(each.chunks[0].pairs for each in targets)
         if boxes > self.boxes or pairs > self.pairs or images.shape != self._images.shape:
@@ -49,21 +53,42 @@ class CapturedPass:
         if self._replay is None:
             self._images, self._targets = images.to(device, copy=True), [each.to(device) for each in padded]
             self._replay = self._record()
+            if self._replay is None:
+                self.gave_up = True
+                return self._run(self._images, self._targets)
         self._images.copy_(images, non_blocking=True)
         for slots, values in zip(self._targets, padded, strict=True):
             for slot, value in zip(slots.tensors, values.tensors, strict=True):
                 slot.copy_(value.pin_memory() if slot.is_cuda else value, non_blocking=True)
         return self._replay()
 
-    def _record(self) -> Callable[[], Terms]:
-        """Recording rehearses the pass, so the gradient and the running statistics are put back afterwards."""
+    def _record(self) -> Callable[[], Terms] | None:
         self.recordings += 1
-        state = [self._wrapper.flat_gradient, *self._loss.buffers()]
+        work = partial(self._run, self._images, self._targets)
+
+        def record_on_trial() -> Callable[[], Terms]:
+            with self._trial():
+                return record(work, self._wrapper.device)
+
+        return checked_graph("Training", work, record_on_trial, self._observe)
+
+    def _observe(self, run: Callable[[], Terms]) -> list[Tensor]:
+        """The loss and the gradient of this batch alone."""
+        with self._trial():
+            self._wrapper.flat_gradient.zero_()
+            return [total_loss(run()), self._wrapper.flat_gradient.clone()]
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """Puts the gradient, the running statistics and the random generators back afterwards."""
+        device, state = self._wrapper.device, [self._wrapper.flat_gradient, *self._loss.buffers()]
         saved = [tensor.clone() for tensor in state]
-        replay = record(lambda: self._run(self._images, self._targets), self._wrapper.device)
-        for tensor, before in zip(state, saved, strict=True):
-            tensor.copy_(before)
-        return replay
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                yield
+        finally:
+            for tensor, before in zip(state, saved, strict=True):
+                tensor.copy_(before)
 
     def _run(self, images: Tensor, targets: Sequence[Targets]) -> Terms:
         wrapper = self._wrapper
@@ -84,13 +109,7 @@ def record(work: Callable[[], Terms], device: torch.device) -> Callable[[], Term
         work()
         return work
     torch.cuda.empty_cache()
-    graph, terms = capture(work, torch.cuda.Stream())
-
-    def replay() -> Terms:
-        graph.replay()
-        return terms
-
-    return replay
+    return capture(work, device)
 
 
 def _room(count: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -12,9 +13,11 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import Shape
+from sora_det.inference.runtimes.selection import open_model
 from sora_det.inference.runtimes.table import RUNTIMES
 from sora_det.weights.exports import Export, export_file, load_export
 from sora_det.weights.spec import BUNDLED, ModelSpec
+from sora_det.weights.ultralytics import refuse_pickled_model
 
 if TYPE_CHECKING:
     from sora_det.weights.files import Weights
@@ -70,6 +73,8 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
     """Read a weights file, a checkpoint or an exported model; by default the bundled weights."""
     if path is not None and (file := export_file(path)):
         return load_export(file)
+    if path is not None:
+        refuse_pickled_model(Path(path).expanduser())
     if find_spec("torch") is None:
         raise UserError(
             f"{path or BUNDLED}: needs PyTorch, which is not installed. Give a model from `sora-det export`, "
@@ -81,7 +86,7 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
 
 
 def measure_model(model: Model) -> dict[str, float]:
-    """`models.size.measure`, which an export carries with it."""
+    """`models.size.measure`, which our exports carry with them. Of another's export only `params_fused` is known."""
     if isinstance(model, Export):
         return {**model.details.sizes}  # type: ignore[dict-item]
     from sora_det.models.size import measure
@@ -92,15 +97,9 @@ def measure_model(model: Model) -> dict[str, float]:
 def _open(weights: object, device: str | None, precision: str | None, runtime: str | None) -> Runtime:
     if weights is None or isinstance(weights, str | os.PathLike):
         weights = load_model(weights)
-    if isinstance(weights, Export):
-        from sora_det.inference.runtimes.selection import open_export
+    if not isinstance(weights, Export):
+        from sora_det.weights.files import Weights
 
-        return open_export(weights, device, precision, runtime)
-    from sora_det.inference.runtimes.torch_runtime import TorchRuntime
-    from sora_det.weights.files import Weights
-
-    if not isinstance(weights, Weights):
-        raise UserError(f"weights: a {type(weights).__name__} is not a set of weights. Give a weights file's path.")
-    if runtime not in (None, "pytorch"):
-        raise UserError(f"{weights.path}: {runtime} runs exported models only. Write one with `sora-det export`.")
-    return TorchRuntime(weights.build(), weights.spec, device, precision)
+        if not isinstance(weights, Weights):
+            raise UserError(f"weights: a {type(weights).__name__} is not a set of weights. Give a weights file's path.")
+    return open_model(weights, device, precision, runtime)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
-from sora_det.inference.runtimes import onnx_runtime
 from sora_det.inference.runtimes.graph_runtime import GraphRuntime
-from sora_det.inference.runtimes.openvino_head import BoxLogits, split_boxes
+from sora_det.inference.runtimes.onnx_graphs import runnable
 from sora_det.weights.exports import CANVAS, Export
 
 MAX_COMPILED_SHAPES = 4
@@ -24,57 +22,48 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 class OpenVINORuntime(GraphRuntime):
-    def __init__(self, export: Export, precision: str | None) -> None:
+    """`device` is "cpu"."""
+
+    def __init__(self, export: Export, device: str, precision: str | None) -> None:
         super().__init__(export)
+        self.device = device
         self._core = openvino_core()
         self._precision = self._choose(precision)
         try:
             if export.tensors is None:
-                model = from_onnx(onnx_runtime.middle(onnx_runtime.read_model(export), export.details.inner))
+                self._model = from_onnx(runnable(export))
             else:
-                model = middle(read_model(self._core, export), export.details.inner)
-            self._model, self._branch = split_boxes(model) if export.details.one_stage else (model, None)
+                self._model = middle(read_model(self._core, export), export.details.inner)
         except Exception as error:
             raise self._cannot_run(error) from error
         self._shapes: set[tuple[int, ...]] = set()
         self._compiled: dict[object, Any] = {}
 
     def _choose(self, precision: str | None) -> str:
-        """bfloat16 where the processor has it, as in PyTorch. An R-CNN's boxes pass through its layers."""
+        """bfloat16 where the processor has it, as in PyTorch. Graphs that decode their own boxes get float32."""
         has = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") if self._details.one_stage else []
         offered = [name for name, mark in (("bfloat16", "BF16"), ("float16", "FP16")) if mark in has]
         if precision not in (None, "float32", *offered):
             raise UserError(f"precision {precision!r}: OpenVINO cannot run {self._path} in it here. Leave it out.")
         return _PRECISIONS[precision or ("bfloat16" if "bfloat16" in offered else "float32")]
 
-    def _run(self, canvas: np.ndarray, in_stream: bool) -> Sequence[Any]:
+    def _run(self, canvas: np.ndarray, in_stream: bool) -> Sequence[np.ndarray]:
         with self._lock:
             if len(self._shapes) < MAX_COMPILED_SHAPES:
                 self._shapes.add(canvas.shape)
-        shape, infer = canvas.shape if canvas.shape in self._shapes else None, partial(self._infer, in_stream)
-        outputs = infer(shape, partial(self._for_shape, shape), canvas)
-        if self._branch is None:
-            return outputs
-        maps, coarser, class_logits, anchors = outputs
-        boxes = [BoxLogits(self._branch, maps[image], coarser[image], infer) for image in range(len(maps))]
-        return boxes, class_logits, anchors
-
-    def _for_shape(self, shape: tuple[int, ...] | None) -> Any:
-        model = self._model.clone()
-        if shape is not None:
-            model.reshape(list(shape))
-        return model
-
-    def _infer(self, in_stream: bool, name: object, make: Callable[[], Any], inputs: Any) -> Sequence[np.ndarray]:
-        key, requests = (name, in_stream), vars(self._local).setdefault("requests", {})
+        shape = canvas.shape if canvas.shape in self._shapes else None
+        key, requests = (shape, in_stream), vars(self._local).setdefault("requests", {})
         if key not in requests:
             with self._lock:
                 if key not in self._compiled:
-                    self._compiled[key] = self._compile(make(), in_stream)
+                    self._compiled[key] = self._compile(shape, in_stream)
             requests[key] = self._compiled[key].create_infer_request()
-        return requests[key].infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+        return requests[key].infer(canvas, share_inputs=True, share_outputs=True).to_tuple()
 
-    def _compile(self, model: Any, in_stream: bool) -> Any:
+    def _compile(self, shape: tuple[int, ...] | None, in_stream: bool) -> Any:
+        model = self._model.clone()
+        if shape is not None:
+            model.reshape(list(shape))
         settings = {
             "INFERENCE_PRECISION_HINT": self._precision,
             "INFERENCE_NUM_THREADS": self._threads,

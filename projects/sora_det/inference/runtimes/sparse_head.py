@@ -1,20 +1,23 @@
 """Running the head's box branch only where the class branch finds something.
 
-Few cells hold an object, so this saves nearly all of the branch: a seventh of SORA-DET's arithmetic.
+Few cells hold an object, so this saves nearly all of the branch: a seventh of SORA-DET's time in PyTorch on a
+CPU. In OpenVINO the same saves only 6%, so exports run the branch whole.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sora_det.inference.runtimes.candidates import pick
+from sora_det.geometry.detections import Detections
+from sora_det.inference.runtimes.candidates import select_candidates
 from sora_det.models.detectors.network import Network
 from sora_det.models.detectors.one_stage import OneStageNetwork
-from sora_det.models.heads.decode import Candidates
-from sora_det.models.heads.dfl import DFLHead, decode_boxes
+from sora_det.models.heads.dfl import DFLHead
 
 # Cells are multiplied this many at a time: two kernels then serve every image, and their input stays in the cache.
 _CHUNK, _SMALL_CHUNK = 256, 32
@@ -38,7 +41,9 @@ class SparseHeadNetwork:
         """A subclass may compute anything, so only the very classes do."""
         return type(network) is OneStageNetwork and type(network.head) is DFLHead
 
-    def candidates(self, images: Tensor, min_score: float, limit: int | None) -> list[Candidates]:
+    def candidates(
+        self, images: Tensor, min_score: float, limit: int | None, classes: tuple[str, ...]
+    ) -> list[Detections]:
         """Each image's best `limit` candidates, less those that are clearly below `min_score`."""
         network = self._network
         maps = network.neck(network.backbone(network.normalise(images)))
@@ -48,20 +53,18 @@ class SparseHeadNetwork:
             for cells in _cells(branch[1](branch[0](x))).split(_WIDENED, 1)  # type: ignore[index]
         ]
         return [
-            self._decode([x[image] for x in maps], logits.numpy(), min_score, limit)
-            for image, logits in enumerate(torch.cat(levels, 1))
+            select_candidates(logits, partial(self._boxes_at, [x[image] for x in maps]), min_score, limit, classes)
+            for image, logits in enumerate(torch.cat(levels, 1).numpy())
         ]
 
-    def _decode(self, maps: list[Tensor], class_logits: np.ndarray, min_score: float, limit: int | None) -> Candidates:
-        anchors, labels, logits = pick(class_logits, min_score, limit)
-        anchors, places = np.unique(anchors, return_inverse=True)
+    def _boxes_at(self, maps: list[Tensor], anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = np.cumsum([0, *(x.shape[1] * x.shape[2] for x in maps)])
         by_level = np.split(anchors, np.searchsorted(anchors, starts[1:-1]))
         levels = [
             box(x, cells - start) for box, x, cells, start in zip(self._box, maps, by_level, starts, strict=False)
         ]
-        boxes = decode_boxes(*map(torch.cat, zip(*levels, strict=True)))
-        return Candidates(boxes[torch.from_numpy(places)], torch.from_numpy(logits).sigmoid(), torch.from_numpy(labels))
+        box_logits, centres = (torch.cat(column).numpy() for column in zip(*levels, strict=True))
+        return box_logits, centres
 
 
 class _BoxBranch:
