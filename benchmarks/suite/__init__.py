@@ -1,1 +1,1 @@
-"""The parts of benchmarks/everything.py."""
+"""The parts of benchmarks/run.py."""

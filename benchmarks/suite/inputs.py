@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -10,9 +9,9 @@ from pathlib import Path
 import cv2
 import indexing
 import numpy as np
-import raster
-import scoring
+import rasterio
 import yaml
+from rasterio.windows import Window
 
 from sora_det.common.files import write_file
 from sora_det.datasets.dataset import open_dataset
@@ -21,9 +20,11 @@ from sora_det.evaluation.results import write_results
 from sora_det.geometry.resize import Shape
 from sora_det.media.images import read_image, write_jpeg
 from sora_det.media.video import VideoWriter
+from suite.results import make_detections, write_coco
 
 _PICTURES = 8
 _RATE = 25
+_BLOCK = 512
 
 
 def paint(
@@ -71,14 +72,10 @@ def annotations(format: str, files: int) -> None:
 
 
 def results(data: Path) -> None:
-    """Detections for the val split: `predictions.json`, and the same with its truth in COCO's files."""
+    """Detections for the val split: `predictions.json`, and the same with its annotations in COCO's files."""
     split, rng = open_dataset(data).split("val"), np.random.default_rng(0)
-    found = [scoring.make_detections(split, image, rng) for image in range(len(split))]
-    scoring.write_coco(Path(), split, write_results(split, found, ".")[0])
-    ground_truth = json.loads(Path("truth.json").read_bytes())
-    for image, (height, width) in zip(ground_truth["images"], split.shapes.tolist(), strict=True):
-        image.update(height=height, width=width)
-    write_file("truth.json", json.dumps(ground_truth))
+    detections = [make_detections(split, image, rng) for image in range(len(split))]
+    write_coco(Path(), split, write_results(split, detections, ".")[0])
 
 
 def mosaic(photo: Path, shape: Shape) -> None:
@@ -87,8 +84,19 @@ def mosaic(photo: Path, shape: Shape) -> None:
     write_jpeg("mosaic.jpg", pixels.take(range(shape[0]), 0, mode="wrap").take(range(shape[1]), 1, mode="wrap"))
 
 
-def geotiff(photo: Path, side: int) -> None:
-    raster.write_raster(Path("map.tif"), read_image(photo), side, strips=False)
+def geotiff(photo: Path, side: int, strips: bool = False) -> None:
+    """`map.tif`: the photo repeated at 5 cm per pixel, JPEG-compressed, in blocks or in GDAL's default strips."""
+    layout = {"blockysize": 16} if strips else {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK}
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.05, 0, 500000, 0, -0.05, 5000000)}
+    storage = {"dtype": "uint8", "compress": "jpeg", "photometric": "ycbcr", "BIGTIFF": "YES"}
+    row = read_image(photo).transpose(2, 0, 1).take(np.arange(side), axis=2, mode="wrap")
+    with (
+        rasterio.Env(GDAL_CACHEMAX=128 << 20),
+        rasterio.open("map.tif", "w", "GTiff", side, side, 3, **layout, **place, **storage) as file,
+    ):
+        for top in range(0, side, _BLOCK):
+            rows = np.arange(top, min(top + _BLOCK, side))
+            file.write(row.take(rows, axis=1, mode="wrap"), window=Window(0, top, side, len(rows)))
 
 
 def video(photo: Path, frames: int) -> None:

@@ -1,22 +1,20 @@
-"""The jobs of Ultralytics, SAHI and pycocotools, and the weights of both sides, whose making needs Ultralytics."""
+"""The jobs of Ultralytics and SAHI."""
 
 from __future__ import annotations
 
 import shutil
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import scoring
 import torch
-from fresh_weights import CONF, make_weights
 from peer import offline_yolo
 
 from sora_det.compat.telemetry import import_silently, silence_telemetry
-from sora_det.datasets.dataset import open_dataset
-from sora_det.geometry.resize import fitted_shape
-from suite.jobs import CORES, Work, boxes, command
+from suite import weights as fresh
+from suite.jobs import CORES, Iterations, Work, boxes, command
 
 _MOST_BOXES = 500
 # Ultralytics would leave one core idle, and OpenVINO would report its use.
@@ -27,11 +25,6 @@ _SET_UP = (
 _CODE = {
     "yolo": "from ultralytics.cfg import entrypoint; entrypoint()",
     "script": "ultralytics.YOLO(sys.argv[1]).predict(sys.argv[2], imgsz=int(sys.argv[3]), device='cpu')",
-    "pycocotools": (
-        "import sys; from pycocotools.coco import COCO; from pycocotools.cocoeval import COCOeval; "
-        "truth = COCO(sys.argv[1]); scorer = COCOeval(truth, truth.loadRes(sys.argv[2]), 'bbox'); "
-        f"scorer.params.maxDets = [1, 100, {scoring.DETECTIONS}]; scorer.evaluate(); scorer.accumulate()"
-    ),
 }
 
 
@@ -41,17 +34,15 @@ def prepare(root: Path) -> None:
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     offline_yolo("yolov8n.yaml", root)
     torch.set_num_threads(CORES)
-    for name in ("torchvision", "matplotlib.pyplot", "sahi.predict", "pycocotools.cocoeval", "ultralytics.trackers"):
-        import_module(name)
+    for name in ("torchvision", "matplotlib.pyplot", "sahi.predict", "ultralytics.trackers"):
+        with suppress(ImportError):
+            import_module(name)
     for name, module in sys.modules.copy().items():
         if name.startswith("ultralytics.") and "NUM_THREADS" in vars(module):
             module.NUM_THREADS = CORES
 
 
-def weights(data: Path, size: int, **load: Any) -> None:
-    """An input: YOLOv9-s for both sides, calibrated on this data at this size."""
-    split = open_dataset(data).split("val")
-    make_weights(Path(), "s", split.paths[:2], split.classes, fitted_shape(tuple(split.shapes[0]), size), **load)
+weights = fresh.theirs
 
 
 def yolo(*words: str, **settings: object) -> Work:
@@ -84,40 +75,50 @@ def train(model: Path, **settings: Any) -> Work:
     return lambda: _open(model).train(project=Path.cwd(), **settings)
 
 
+def steady(
+    data: Path, *, size: int, batch: int, step: int, warmup: int, timed: int, device: str, **settings: Any
+) -> Work:
+    """As `ours.steady`, for YOLOv9-s."""
+    model, iterations = _open(Path("yolov9s.yaml")), Iterations(warmup, timed, batch)
+    model.add_callback("on_train_batch_end", iterations)
+    settings |= {"imgsz": size, "batch": batch, "nbs": step, "device": device, "optimizer": "SGD", "warmup_epochs": 0}
+    return iterations.of(
+        lambda: model.train(data=data / "data.yaml", val=False, plots=False, project=Path.cwd(), **settings)
+    )
+
+
 def val(model: Path, **settings: Any) -> Work:
     return lambda: _open(model).val(project=Path.cwd(), **settings)
 
 
-def score(folder: Path) -> Work:
-    return lambda: f"AP {scoring.time_peer('pycocotools', folder / 'truth.json', folder / 'results.json')[2]:.2f}"
-
-
-def score_script(folder: Path) -> Work:
-    return command(sys.executable, "-c", _CODE["pycocotools"], folder / "truth.json", folder / "results.json")
-
-
-def detect(model: Path, photos: Path, **settings: Any) -> Work:
-    """A call for each photo of a folder, once the first has been seen."""
+def detect(model: Path, photos: Path, *, device: str = "cpu", stream: bool = False, **settings: Any) -> Work:
+    """A call for each photo of a folder, or one for all, after a warm-up."""
     detector, paths = _open(model), sorted(photos.glob("*.jpg"))
+    settings |= {"conf": fresh.CONF, "max_det": _MOST_BOXES, "device": device}
 
-    def count(path: Path) -> int:
-        return len(detector.predict(path, conf=CONF, max_det=_MOST_BOXES, device="cpu", **settings)[0])
+    def count(paths: list[Path]) -> str:
+        sources = [photos] if stream else paths
+        return boxes([len(each) for source in sources for each in detector.predict(source, stream=stream, **settings)])
 
-    count(paths[0])
-    return lambda: boxes([count(path) for path in paths])
+    count(paths[:1] if device == "cpu" else paths)
+    return lambda: count(paths)
 
 
-def tile(model: Path, photo: Path, sample: Path, tile: int) -> Work:
+def tile(model: Path, photo: Path, sample: Path, tile: int, *, calls: int = 1, device: str = "cpu") -> Work:
     from sahi import AutoDetectionModel
     from sahi.predict import get_prediction, get_sliced_prediction
 
     detector = AutoDetectionModel.from_pretrained(
-        "ultralytics", model_path=str(model), confidence_threshold=CONF, device="cpu", image_size=tile
+        "ultralytics", model_path=str(model), confidence_threshold=fresh.CONF, device=device, image_size=tile
     )
+
+    def count() -> int:
+        return len(get_sliced_prediction(str(photo), detector, tile, tile, verbose=0).object_prediction_list)
+
     get_prediction(str(sample), detector)
-    return lambda: boxes(
-        [len(get_sliced_prediction(str(photo), detector, tile, tile, verbose=0).object_prediction_list)]
-    )
+    if device != "cpu":
+        count()
+    return lambda: boxes([count() for _ in range(calls)])
 
 
 def predict(model: Path, source: Path, **settings: Any) -> Work:
@@ -129,7 +130,7 @@ def predict(model: Path, source: Path, **settings: Any) -> Work:
 
 
 def track(model: Path, video: Path, imgsz: int) -> Work:
-    settings = {"imgsz": imgsz, "conf": CONF, "device": "cpu", "tracker": "botsort.yaml", "stream": True}
+    settings = {"imgsz": imgsz, "conf": fresh.CONF, "device": "cpu", "tracker": "botsort.yaml", "stream": True}
     return lambda: boxes([len(each) for each in _open(model).track(video, **settings)])
 
 

@@ -43,16 +43,15 @@ class Scene(NamedTuple):
 
     @property
     def ours(self) -> File:
-        return self._weights / "ours.safetensors"
+        return self._weights("weights.ours") / "ours.safetensors"
 
     @property
     def theirs(self) -> File:
-        return self._weights / "theirs.pt"
+        return self._weights("peers.weights") / "theirs.pt"
 
-    @property
-    def _weights(self) -> Job:
+    def _weights(self, function: str) -> Job:
         load = {"cells": self.objects, "faint": self.faint, "small_boxes": self.side < 100}
-        return job("peers.weights", self.data(0, 4), self.size, **load)
+        return job(function, self.data(0, 4), self.size, **load)
 
 
 USUAL = Scene("800 x 600 at 416")
@@ -64,6 +63,8 @@ ODD = {
 EMPTY = Scene("no objects, 1000 x 250 at 512", (250, 1000), 512, objects=0, faint=50)
 NATIVE = Scene("512 x 512 at 512", (512, 512), 512, side=12)
 PACKED = NATIVE._replace(objects=400, faint=4000)
+FRAME = Scene("1360 x 765 at 640", (765, 1360), 640, classes=10, objects=60, side=24)
+SLICE = Scene("640 x 640 at 640", (640, 640), 640, classes=10, objects=30, side=24)
 
 
 def pair(name: str, small: int, make: Callable[[int], tuple], *, factor: int = 10, peer: bool = True) -> Iterator[Row]:
@@ -192,7 +193,13 @@ def scoring() -> Iterator[Row]:
     def coco(scene: Scene, images: int, words: str = "COCO files to scores") -> tuple:
         folder = results(scene, images)
         ours = job("ours.score", folder / "truth.json", folder / "results.json", max_detections=500)
-        return f"{images} images of 500 detections, {words}", PYTHON, ours, "pycocotools", job("peers.score", folder)
+        return (
+            f"{images} images of 500 detections, {words}",
+            PYTHON,
+            ours,
+            "pycocotools",
+            job("evaluators.score", folder),
+        )
 
     yield from pair("score", 50, lambda images: coco(USUAL, images), peer=False)
     for name, scene in ODD.items():
@@ -204,7 +211,7 @@ def scoring() -> Iterator[Row]:
         )
     folder = results(USUAL, 50)
     ours = job("ours.sora_det", "score", folder / "truth.json", folder / "results.json", "--max-detections", 500)
-    yield Row("score-command", "as `score`", COMMAND, ours, "pycocotools", job("peers.score_script", folder))
+    yield Row("score-command", "as `score`", COMMAND, ours, "pycocotools", job("evaluators.script", folder))
 
     yield from pair(
         "report", 50, lambda n: (f"the HTML report of {n} images", PYTHON, job("ours.report", *files(USUAL, n)))
@@ -267,19 +274,19 @@ def tiling() -> Iterator[Row]:
 
 
 def video() -> Iterator[Row]:
-    def film(frames: int) -> File:
+    def clip(frames: int) -> File:
         return job("inputs.video", USUAL.photo, frames) / "video.mp4"
 
     def tracked(frames: int) -> tuple:
         ours, theirs = (
-            job("ours.track", USUAL.ours, film(frames)),
-            job("peers.track", USUAL.theirs, film(frames), USUAL.size),
+            job("ours.track", USUAL.ours, clip(frames)),
+            job("peers.track", USUAL.theirs, clip(frames), USUAL.size),
         )
         return f"{frames} frames to tracks", PYTHON, ours, "`YOLO.track`, BoT-SORT", theirs
 
-    yield from pair("video", 5, lambda n: (f"{n} frames to a drawn video and boxes", *predict_calls(USUAL, film(n))))
+    yield from pair("video", 5, lambda n: (f"{n} frames to a drawn video and boxes", *predict_calls(USUAL, clip(n))))
     yield from pair("video-track", 5, tracked)
-    yield Row("video-command", "as `video`", *predict_commands(USUAL, film(5)))
+    yield Row("video-command", "as `video`", *predict_commands(USUAL, clip(5)))
 
 
 def exporting() -> Iterator[Row]:
@@ -327,5 +334,82 @@ def exporting() -> Iterator[Row]:
     yield Row("exported-command", "as `start-predict`, in OpenVINO", *commands)
 
 
-_GROUPS = (start_up, indexing, training, testing, scoring, detecting, extras, tiling, video, exporting)
-ROWS = [row for group in _GROUPS for row in group()]
+def bundled() -> Iterator[Row]:
+    """SORA-DET itself in each runtime."""
+    photos, onnx = FRAME.photos(), job("ours.export", None, "onnx") / "model.onnx"
+    for name, words, ours in (
+        ("pytorch", "PyTorch", job("ours.detect", None, photos)),
+        ("unfused", "PyTorch, unfused", job("ours.detect_unfused", photos)),
+        ("openvino", "OpenVINO", job("ours.detect", onnx, photos, runtime="openvino")),
+        ("onnx", "ONNX Runtime", job("ours.detect", onnx, photos, runtime="onnxruntime")),
+    ):
+        yield Row(f"bundled-{name}", f"4 calls of the bundled weights in {words}", PYTHON, ours)
+
+
+def steady(name: str, images: int, ours: dict[str, Any], theirs: dict[str, Any], **both: Any) -> Row:
+    """YOLOv9-s in the middle of its training. Ours goes without the PGI branch, which the peer's network lacks."""
+    data, both = FRAME.data(images, 2), {"size": FRAME.size, **both}
+    mine = job("ours.steady", "yolov9_s_visdrone", data, **{"model.auxiliary": None, **ours}, **both)
+    words = f"{both['timed']} iterations of {both['batch']} mosaics, {FRAME.words}"
+    return Row(name, words, PYTHON, mine, "`YOLO.train`", job("peers.steady", data, **theirs, **both))
+
+
+def frames(name: str, words: str, count: int, theirs: dict[str, Any], **both: Any) -> Row:
+    ours = job("ours.detect", FRAME.ours, FRAME.photos(count), **both)
+    peer = job("peers.detect", FRAME.theirs, FRAME.photos(count), imgsz=FRAME.size, **theirs, **both)
+    return Row(name, f"{count} {words} from file to boxes, {FRAME.words}", PYTHON, ours, "`YOLO.predict`", peer)
+
+
+def photo_4k(name: str, **both: Any) -> Row:
+    photo = job("inputs.mosaic", SLICE.photo, (2160, 3840)) / "mosaic.jpg"
+    ours = job("ours.tile", SLICE.ours, photo, SLICE.photo, "auto", **both)
+    peer = job("peers.tile", SLICE.theirs, photo, SLICE.photo, SLICE.size, **both)
+    words = f"{both['calls']} calls, 3840 x 2160 to boxes at full resolution"
+    return Row(name, words, PYTHON, ours, "SAHI, slices of 640", peer)
+
+
+CPU_STEADY = {"batch": 4, "step": 32, "warmup": 2, "timed": 8, "device": "cpu"}
+
+
+def headline() -> Iterator[Row]:
+    yield steady("steady-train", 48, {}, {}, **CPU_STEADY)
+    yield frames("frame", "calls", 48, {})
+    yield photo_4k("photo-4k", calls=2)
+
+
+def large() -> Iterator[Row]:
+    def raster(side: int, strips: bool = False) -> tuple:
+        source = job("inputs.geotiff", job("inputs.street", (720, 960)) / "street.jpg", side, strips) / "map.tif"
+        words = f"the bundled weights on a {side:,} px GeoTIFF{' in strips' * strips}, to GeoJSON and drawing"
+        return words, COMMAND, job("ours.raster", source)
+
+    yield steady("steady-train-uncached", 48, {"train_dataloader.dataset.cache_gib": 0}, {}, **CPU_STEADY)
+    yield from pair("raster", 1, lambda times: raster(round(10_000 * times**0.5)), factor=16)
+    yield Row("raster-strips", *raster(10_000, strips=True))
+    folder = job("inputs.results", FRAME.data(0, 548))
+    ours = job("ours.score", folder / "truth.json", folder / "results.json", max_detections=500)
+    for peer in ("pycocotools", "hotcoco"):
+        words = "548 images of 500 detections, COCO files to scores"
+        yield Row(f"split-{peer}", words, PYTHON, ours, peer, job("evaluators.score", folder, peer))
+
+
+def gpu() -> Iterator[Row]:
+    """Training is timed within its second epoch, when both sides hold the images in memory."""
+    images = 640
+    for batch in (4, 16):
+        both = {"batch": batch, "step": 64, "warmup": images // batch + 4, "timed": 512 // batch, "device": "cuda"}
+        yield steady(f"gpu-train-{batch}", images, {}, {"cache": "ram"}, **both)
+    own = job("ours.steady", "sora_det_visdrone", FRAME.data(images, 2), size=FRAME.size, **both)
+    yield Row("gpu-train-sora-det", "as `gpu-train-16`, SORA-DET itself", PYTHON, own)
+    yield frames("gpu-frame", "calls", 200, {"quantize": 16}, device="cuda")
+    yield frames("gpu-folder", "photos in one call", 200, {"quantize": 16, "batch": 16}, device="cuda", stream=True)
+    yield photo_4k("gpu-photo-4k", calls=10, device="cuda")
+
+
+_FEATURES = (start_up, indexing, training, testing, scoring, detecting, bundled, extras, tiling, video, exporting)
+SUITES = {
+    "headline": list(headline()),
+    "features": [row for group in _FEATURES for row in group()],
+    "large": list(large()),
+    "gpu": list(gpu()),
+}

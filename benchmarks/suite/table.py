@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ NOISE = 1.2
 """Time may grow this much faster than its job before that is marked."""
 
 _PACKAGES = ("torch", "openvino", "onnxruntime", "ultralytics", "sahi", "pycocotools")
-_COLUMNS = ("Row", "Job", "Through", "Ours, s", "Peer", "Peer, s", "Ratio", "Growth", "Found: ours; peer")
+_COLUMNS = ("Row", "Job", "Through", "Ours, s", "Peer", "Peer, s", "Ratio", "Growth", "Remarks: ours; peer")
+_PEER_PACKAGES = {"SAHI": ("sahi", "ultralytics"), "pycocotools": ("pycocotools",), "hotcoco": ("hotcoco",)}
 
 
 class Row(NamedTuple):
@@ -27,6 +29,13 @@ class Row(NamedTuple):
     peer_name: str = ""
     peer: Job | None = None
     smaller: tuple[Job, float] | None = None
+
+    def as_installed(self) -> Row:
+        """This row, without its peer if that is not installed."""
+        packages = _PEER_PACKAGES.get(self.peer_name.partition(",")[0], ("ultralytics",))
+        if self.peer is None or all(map(find_spec, packages)):
+            return self
+        return self._replace(peer_name=f"{self.peer_name} (not installed)", peer=None)
 
     @property
     def jobs(self) -> list[Job]:
@@ -43,9 +52,9 @@ def line(row: Row, results: Mapping[Job, Result], clock: str) -> str:
     if row.smaller and not (results[row.smaller[0]].error or ours.error):
         times = getattr(ours, clock) / getattr(results[row.smaller[0]], clock)
         growth = _marked(f"{times:.1f}x for {row.smaller[1]:g}x", times > NOISE * row.smaller[1])
-    found = "; ".join(each.found for each in (ours, peer) if each and each.found)
+    remarks = "; ".join(each.remark for each in (ours, peer) if each and each.remark)
     return _cells(
-        (row.name, row.what, row.interface, _seconds(ours), row.peer_name, _seconds(peer), ratio, growth, found)
+        (row.name, row.what, row.interface, _seconds(ours), row.peer_name, _seconds(peer), ratio, growth, remarks)
     )
 
 
@@ -63,8 +72,10 @@ def table(rows: Sequence[Row], results: Mapping[Job, Result], clock: str) -> str
 
 
 def _processor() -> str:
-    names = (text for text in Path("/proc/cpuinfo").read_text().splitlines() if text.startswith("model name"))
-    return next(names, f":{platform.machine()}").partition(":")[2].strip()
+    info = Path("/proc/cpuinfo").read_text()
+    names = (text for text in info.splitlines() if text.startswith("model name"))
+    name = next(names, f":{platform.machine()}").partition(":")[2].strip()
+    return f"{name}, {'with' if 'bf16' in info else 'without'} bfloat16"
 
 
 def _seconds(result: Result | None) -> str:

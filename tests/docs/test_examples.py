@@ -62,7 +62,7 @@ def test_commands_in_running_text_exist_and_have_their_options(page):
     [
         "sora-det predict absent.jpg",
         "sora-det train sora_det_fast --device cuda --hours 1",
-        "python benchmarks/loading.py --data DATA --absent",
+        "python benchmarks/run.py --absent",
         "python benchmarks/absent.py",
         "GPUS=2 tools/slurm_train.sh PARTITION JOB sora_det_fast run --absent",
         "pip install '.[absent]'",

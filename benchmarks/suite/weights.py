@@ -1,4 +1,4 @@
-"""Untrained YOLOv9 weights for both sides, which give as many boxes as trained ones would.
+"""Untrained YOLOv9-s weights for both sides, which give as many boxes as trained ones would.
 
 Fresh weights find nothing or everything, and either would skew NMS, merging and drawing. So their batch norms are set
 on the images, and their class scores are moved until a chosen number of cells pass the threshold.
@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.datasets.dataset import open_dataset
+from sora_det.geometry.resize import fitted_shape, to_canvas
 from sora_det.media.images import read_image
 from sora_det.models.build import build_network
 from sora_det.weights.files import save_weights
-from sora_det.weights.spec import ModelSpec, Preprocessing
+from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
 
 CONF = 0.25
 FAINT_CONF = 0.001
@@ -55,35 +56,40 @@ def shrink_boxes(branches: torch.nn.ModuleList) -> None:
         branch[-1].bias.data = -0.5 * torch.arange(16.0).repeat(4)
 
 
-def make_weights(
-    folder: Path,
-    scale: str,
-    frames: list[str],
-    classes: tuple[str, ...],
-    shape: Shape = (384, 640),
-    *,
-    cells: int = 60,
-    faint: int | None = None,
-    small_boxes: bool = True,
-) -> None:
-    """Write `ours.safetensors` and `theirs.pt`, calibrated on up to four `frames` at this `shape`."""
+def ours(data: Path, size: int, *, cells: int, faint: int, small_boxes: bool) -> None:
+    """An input: `ours.safetensors`, calibrated on this data at this size."""
+    classes, images, side = _sample(data, size)
+    parts = {"backbone": {"type": "YOLOv9Backbone", "scale": "s"}, "neck": {"type": "YOLOv9Neck", "scale": "s"}}
+    # Images that are seen at their own size stand for chips, so a larger one is searched at full resolution.
+    preprocessing = Preprocessing(size, scale=Scale(frames=side != size, zoom=size / side))
+    spec = ModelSpec({**parts, "bbox_head": {"type": "DFLHead"}}, classes, preprocessing)
+    network = build_network(spec.architecture, len(classes))
+    calibrate(network, network.head.cls, images, cells, faint)
+    if small_boxes:
+        shrink_boxes(network.head.box)
+    save_weights(Path("ours.safetensors"), spec, network.state_dict())
+
+
+def theirs(data: Path, size: int, *, cells: int, faint: int, small_boxes: bool) -> None:
+    """An input: `theirs.pt`, likewise."""
     from ultralytics.nn.tasks import DetectionModel
 
-    torch.manual_seed(0)
-    pictures = [read_image(path) for path in frames[:: max(len(frames) // 4, 1)][:4]]
-    images = torch.from_numpy(to_canvas(pictures, shape)).permute(0, 3, 1, 2)
-    parts = {"backbone": {"type": "YOLOv9Backbone", "scale": scale}, "neck": {"type": "YOLOv9Neck", "scale": scale}}
-    spec = ModelSpec({**parts, "bbox_head": {"type": "DFLHead"}}, classes, Preprocessing(max(shape)))
-    ours = build_network(spec.architecture, len(classes))
-    calibrate(ours, ours.head.cls, images, cells, faint)
-    theirs = DetectionModel(f"yolov9{scale}.yaml", nc=len(classes), verbose=False)
-    theirs.names = dict(enumerate(classes))
-    calibrate(theirs, theirs.model[-1].cv3, images / 255, cells, faint)
+    classes, images, _ = _sample(data, size)
+    network = DetectionModel("yolov9s.yaml", nc=len(classes), verbose=False)
+    network.names = dict(enumerate(classes))
+    calibrate(network, network.model[-1].cv3, images / 255, cells, faint)
     if small_boxes:
-        shrink_boxes(ours.head.box)
-        shrink_boxes(theirs.model[-1].cv2)
-    save_weights(folder / "ours.safetensors", spec, ours.state_dict())
-    torch.save({"model": theirs, "train_args": {}}, folder / "theirs.pt")
+        shrink_boxes(network.model[-1].cv2)
+    torch.save({"model": network, "train_args": {}}, "theirs.pt")
+
+
+def _sample(data: Path, size: int) -> tuple[tuple[str, ...], torch.Tensor, int]:
+    """The classes, two images as a batch, and their long side before resizing. Seeds the weights to come."""
+    torch.manual_seed(0)
+    split = open_dataset(data).split("val")
+    pictures = [read_image(path) for path in split.paths[:2]]
+    images = torch.from_numpy(to_canvas(pictures, fitted_shape(pictures[0].shape[:2], size))).permute(0, 3, 1, 2)
+    return split.classes, images, max(pictures[0].shape[:2])
 
 
 def _logit(score: float) -> float:
