@@ -78,10 +78,21 @@ def find_images(path: Path, split: Split, keys: list[tuple[int | str | None, str
                 "give as the data the COCO annotation file that they were made for."
             )
         images[image_id, file_name] = image
-    impostors = _impostors(path, split, {(name, image) for (_, name), image in images.items() if name})
-    images |= {key: ABSENT for key, image in images.items() if (key[1], image) in impostors}
+    namesakes = _namesakes(path, split, {(name, image) for (_, name), image in images.items() if name})
+    images |= {key: ABSENT for key, image in images.items() if (key[1], image) in namesakes}
     strays = [str(name or image_id) for (image_id, name), image in images.items() if image == ABSENT]
     _report_strays(path, split, strays, len(images))
+    return np.array([images[key] for key in keys], np.int64)
+
+
+def images_by_stem(split: Split, keys: list[tuple[int | str | None, str | None]]) -> np.ndarray | None:
+    """The image of each key if all are bare ids and each is the stem of exactly one image; else None."""
+    stems, images = _Index(split).stems, {}
+    for key in set(keys):
+        fitting = stems.get(_stem_key(str(key[0])), [])
+        if key[1] or len(fitting) != 1:
+            return None
+        images[key] = fitting[0]
     return np.array([images[key] for key in keys], np.int64)
 
 
@@ -91,12 +102,12 @@ def _of_another_split(name: PurePosixPath, split: str, path: str) -> bool:
     return split != UNNAMED and word not in (None, split, split_word(str(Path(path).parent)))
 
 
-def _impostors(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tuple[str, int]]:
+def _namesakes(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tuple[str, int]]:
     """Where several file names lead to one image by their stems, those that its path does not end with."""
     rivals = defaultdict(list)
     for name, image in sorted(claims):
         rivals[image].append(name)
-    impostors = set()
+    namesakes = set()
     for image, names in rivals.items():
         if image != ABSENT and len(names) > 1:
             own = normalise_name(f"/{Path(split.paths[image]).as_posix()}")
@@ -108,8 +119,8 @@ def _impostors(path: Path, split: Split, claims: set[tuple[str, int]]) -> set[tu
                     f"{path}: the results for {names[0]!r} and {names[1]!r} both fit {split.paths[image]}. "
                     "Keep only those of this data's images."
                 )
-            impostors |= {(name, image) for name in others}
-    return impostors
+            namesakes |= {(name, image) for name in others}
+    return namesakes
 
 
 def _report_strays(source: Path, split: Split, strays: Sequence[str], total: int) -> None:

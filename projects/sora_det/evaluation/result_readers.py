@@ -22,12 +22,12 @@ from sora_det.datasets.annotations import Split, offsets_of
 from sora_det.datasets.readers import text, visdrone
 from sora_det.datasets.readers.layout import check_box_counts, check_class_count
 from sora_det.evaluation.columns import group_order
-from sora_det.evaluation.result_images import ABSENT, find_images, pair_files
+from sora_det.evaluation.result_checks import BY_NAME, ResultCheck
+from sora_det.evaluation.result_images import ABSENT, find_images, images_by_stem, pair_files
 from sora_det.geometry.boxes import from_xywh
 from sora_det.geometry.detections import Detections
 
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
-_BY_NAME = "Add `category_name` to the results, or give as the data the COCO annotation file that they were made for."
 
 _Position = Annotated[float, msgspec.Meta(gt=-MAX_COORDINATE, lt=MAX_COORDINATE)]
 _Side = Annotated[float, msgspec.Meta(ge=0, lt=MAX_COORDINATE)]
@@ -48,7 +48,8 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     boxes_xywh = np.fromiter(chain.from_iterable([each.bbox for each in results]), np.float64).reshape(-1, 4)
     if len(results) > 1 and 0 < boxes_xywh.max() <= 1:
         raise UserError(f"{path}: every bbox lies within one pixel. Multiply fractions by the image's size.")
-    images = find_images(path, split, [(each.image_id, each.file_name) for each in results])
+    keys = [(each.image_id, each.file_name) for each in results]
+    images = find_images(path, split, keys)
     names = _names_by_id(path, split, {each.category_id for each in results if not each.category_name})
     labels: dict[str, int] = {}
     rows = [labels.setdefault(each.category_name or names[each.category_id], len(labels)) for each in results]
@@ -56,6 +57,10 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     check_box_counts([str(path)] * len(split), np.bincount(images[images != ABSENT]))
     scores = np.array([each.score for each in results], np.float64)
     detections = Detections(from_xywh(boxes_xywh), scores, np.array(rows, np.int64), tuple(labels) or split.classes)
+    check = ResultCheck(path, split, detections)
+    if (by_stem := images_by_stem(split, keys)) is not None and (by_stem != images).any():
+        images = check.choose_images(images, by_stem)
+    check.check(images, image_ids=not all(name for _, name in keys), category_ids=bool(names))
     return _by_image(detections, images, len(split))
 
 
@@ -120,17 +125,17 @@ def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | 
         return dict.fromkeys(ids, split.classes[0])
     if split.format in ("voc", "dior"):
         raise UserError(
-            f"{path}: has only category ids, and tools number the classes of VOC data differently. {_BY_NAME}"
+            f"{path}: has only category ids, and tools number the classes of VOC data differently. {BY_NAME}"
         )
     if split.format == "yolo":
         if ids[0] > 0 and ids[-1] < count:
-            raise UserError(f"{path}: its category ids, {ids[0]} to {ids[-1]}, may count from 0 or from 1. {_BY_NAME}")
+            raise UserError(f"{path}: its category ids, {ids[0]} to {ids[-1]}, may count from 0 or from 1. {BY_NAME}")
         names = dict(enumerate(split.classes, int(ids[0] > 0)))
     elif ids[0] != 0 or ids[-1] >= max(names):
         names = _UNSCORED_IDS.get(split.format, {}) | names
     if unknown := [n for n in ids if n not in names]:
         listed = ", ".join(f"{n} {name}" for n, name in sorted(names.items())[:20])
-        raise UserError(f"{path}: the category_id {unknown[0]} is not among the data's ({listed}). {_BY_NAME}")
+        raise UserError(f"{path}: the category_id {unknown[0]} is not among the data's ({listed}). {BY_NAME}")
     return {n: names[n] for n in ids}
 
 
@@ -148,7 +153,9 @@ def _read_text(source: Path, files: dict[int, str], split: Split) -> list[Detect
     if categories.max(initial=0) < len(visdrone.CLASSES):
         refuse(categories == 0, f"has category 0, and no row of {source.name} has 10. Count the classes from 1, not 0")
     detections = Detections(from_xywh(rows[:, :4]), rows[:, 4], categories, visdrone.CATEGORIES)
-    return _by_image(detections, np.repeat(list(files), table["counts"]), len(split))
+    images = np.repeat(list(files), table["counts"])
+    ResultCheck(source, split, detections).check(images, image_ids=False, category_ids=False)
+    return _by_image(detections, images, len(split))
 
 
 def _parse_line(line: str) -> list[float]:
