@@ -85,13 +85,17 @@ class ResultCheck:
 
     def _check_classes(self, placed: np.ndarray, true_labels: np.ndarray) -> None:
         labels = self._sample.labels[placed]
-        agreeing = np.count_nonzero(class_places(self._sample.classes, self._split.classes)[labels] == true_labels)
-        if len(placed) >= _LEAST_EVIDENCE and agreeing < _FEW * len(placed):
-            [((label, true), _)] = Counter(zip(labels.tolist(), true_labels.tolist(), strict=True)).most_common(1)
-            raise UserError(
-                f"{self._path}: its boxes lie on objects, but nearly always of another class: those whose id means "
-                f"{self._sample.classes[label]!r} in the data lie on {self._split.classes[true]!r}. {BY_NAME}"
-            )
+        offsets = class_places(self._sample.classes, self._split.classes)[labels] - true_labels
+        if len(placed) < _LEAST_EVIDENCE or np.mean(offsets == 0) >= _FEW:
+            return
+        [((label, true), _)] = Counter(zip(labels.tolist(), true_labels.tolist(), strict=True)).most_common(1)
+        message = (
+            f"{self._path}: its boxes lie on objects, but nearly always of another class: those whose id means "
+            f"{self._sample.classes[label]!r} in the data lie on {self._split.classes[true]!r}. {BY_NAME}"
+        )
+        if np.unique(offsets, return_counts=True)[1].max() > 2 * _MANY * len(placed):  # the ids are shifted
+            raise UserError(message)
+        logger.warning("%s", message)
 
     def _on_objects(self, images: np.ndarray, boxes: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the sample that lie on an object of any class, and that object's label."""
