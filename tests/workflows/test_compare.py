@@ -69,7 +69,7 @@ def test_the_command_draws_beside_its_sources_and_never_takes_its_own_sheets(tmp
     command = ["compare", str(tmp_path), "--out", str(tmp_path), "--size", "64", "--conf", "0.001", "--json"]
     assert main([*command, "--weights", "bundled", "--weights", "bundled", "--features"]) == 0
     images = json.loads(capsys.readouterr().out)["images"]
-    expected = len(Detector(size=64, conf=0.001, tile="off")(tmp_path / "a" / "photo.png"))
+    expected = len(Detector(size=64, conf=0.001)(tmp_path / "a" / "photo.png"))
     assert expected and images[0]["objects"] == {"bundled (1)": expected, "bundled (2)": expected}
     sizes = [Image.open(path).size for path in {path for image in images for path in image["files"]}]
     assert sorted(width // 640 for width, _ in sizes) == [2, 2, 5, 5]

@@ -15,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", action="append", default=[], metavar="W", help="once for each model; `bundled` for our own")
     add("--name", action="append", default=[], metavar="N", help="once for each model (default: from its path)")
     add("--out", metavar="D", help="for the pictures (default: runs/compare)")
-    add("--conf", type=float, default=0.25, metavar="C", help="the least score drawn (default: %(default)s)")
+    add("--conf", type=float, metavar="C", help="the least score drawn (default: each model's own thresholds)")
     add("--features", action="store_true", help="also draw the feature maps that each model's head reads")
     add("--backbone", action="store_true", help="draw the backbone's feature maps instead")
-    add_detector_options(parser, tile="off")
+    add_detector_options(parser)
     add_json(parser)
 
 

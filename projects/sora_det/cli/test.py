@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
-from sora_det.cli.options import add_json, add_runner_options, cfg_options
-from sora_det.evaluation.names import PROTOCOLS
+from sora_det.cli.options import add_data, add_json, add_runner_options, cfg_options, data_options, data_paths
+from sora_det.cli.score import add_protocol
 
 if TYPE_CHECKING:
     from sora_det.evaluation.scores import Scores
@@ -22,16 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "weights", metavar="WEIGHTS", nargs="*", help="default: the bundled ones; several make an ensemble"
     )
-    parser.add_argument("--data", metavar="DATA", required=True, help="a data set as it is shipped")
+    add_data(parser, required=True)
     parser.add_argument("--out", metavar="D", help="for the results and the report (default: runs/test)")
     add_runtime(parser)
-    _add_shared(parser, tile="off")
+    add_shared(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.test import test
 
-    _show(test(args.weights, args.data, runtime=args.runtime, **_shared(args)), args)
+    scores = test(args.weights, data_paths(args) or [], data_options=data_options(args), runtime=args.runtime, **shared(args))
+    show(scores, args)
 
 
 def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped (default: the config's)")
     parser.add_argument("--work-dir", metavar="D", help="for the results and the report (default: runs/test)")
     parser.add_argument("--out", metavar="FILE", help="also write the predictions to this .json file")
-    _add_shared(parser, tile=None)
+    add_shared(parser, tile=None)
     add_runner_options(parser)
 
 
@@ -53,29 +54,31 @@ def run_with_runner(args: argparse.Namespace) -> None:
         work_dir=args.work_dir,
         launcher=args.launcher,
         cfg_options=cfg_options(args),
-        **_shared(args),
+        **shared(args),
     )
     if int(os.environ.get("RANK", 0)) == 0:
-        _show(scores, args)
+        show(scores, args)
 
 
-def _add_shared(parser: argparse.ArgumentParser, tile: str | None) -> None:
+def add_shared(parser: argparse.ArgumentParser, tile: str | None = "auto") -> None:
+    """The arguments that tools/test.py takes too."""
     parser.add_argument(
         "--split", metavar="S", help="default: the one the weights were validated on, else val, else test"
     )
-    parser.add_argument("--protocol", choices=PROTOCOLS, help="default: the data set's official one, else coco")
+    add_protocol(parser)
     parser.add_argument("--show-dir", metavar="D", help="draw every image's detections here")
     parser.add_argument("--name", metavar="N", help="the run's name in tables (default: from the weights' path)")
     add_detector_options(parser, tile=tile)
     add_json(parser)
 
 
-def _shared(args: argparse.Namespace) -> dict[str, Any]:
+def shared(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in ("split", "protocol", "out", "show_dir", "name")}
+    given |= {"radius": args.radius} if args.radius else {}
     return {**given, **detector_options(args), "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])}
 
 
-def _show(scores: Scores | None, args: argparse.Namespace) -> None:
+def show(scores: Scores | None, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(scores.to_json() if scores else {}))
     else:

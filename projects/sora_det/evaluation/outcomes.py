@@ -64,9 +64,10 @@ def match_points(split: Split, detections: Sequence[Detections], radius: float |
     """Match centres. The rows that are returned are boxes of no size."""
     reach = choose_radius(split, radius)
     rows = gather_ground_truth(split)
-    ignored, objects = rows[rows.kinds != Kind.OBJECT], rows[rows.kinds == Kind.OBJECT].as_points()
+    ignored, objects = rows[rows.kinds != Kind.OBJECT], rows[(rows.kinds == Kind.OBJECT) & (rows.labels != NO_CLASS)]
     predictions, unknown = gather_detections(split, detections)
     predictions = predictions[predictions.labels != NO_CLASS].as_points()
+    objects = objects.as_points()
     objects, predictions = (each[outside_regions(each, ignored, split.shapes)] for each in (objects, predictions))
     predictions = predictions[np.argsort(-predictions.scores, kind="stable")]
     pairs = find_point_pairs(predictions, objects, reach)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -51,6 +51,11 @@ class PointPairs:
 
     def __getitem__(self, keep: np.ndarray) -> PointPairs:
         return PointPairs(self.detections[keep], self.ground_truth[keep], self.distances[keep])
+
+
+def with_gsd(split: Split, gsd: float | None) -> Split:
+    """The split with the user's metres per pixel for every image, if they gave one."""
+    return split if gsd is None else replace(split, gsds=np.full(len(split), gsd, np.float64))
 
 
 def choose_radius(split: Split, value: float | None = None) -> Radius:

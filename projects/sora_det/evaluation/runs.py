@@ -15,6 +15,7 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
+from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.record import FILE_NAME, read_json, read_record
 from sora_det.evaluation.rules import RULES
 from sora_det.evaluation.scores import describe_cap
@@ -121,13 +122,14 @@ class Training:
 
 @dataclass(frozen=True)
 class Run:
-    """Attributes:
+    """A finished run, as one row of a table.
 
-    path: its record.
-    values: what is known of the scores, `size`, `epochs`, `params_fused`, `params_train`, `gflops` and `latency_ms`.
-    classes: by name of a class with objects, its `AP` and `AP50`.
-    options: how it was tested, where that is not one plain pass of one model.
-    config: what it was trained from, if nobody gave it a name.
+    Attributes:
+        path: its record.
+        values: what is known of its scores, `size`, `epochs`, `params_fused`, `params_train`, `gflops`, `latency_ms`.
+        classes: by name of a class with objects, its `AP` and `AP50`.
+        options: how it was tested, where that is not one plain pass of one model.
+        config: what it was trained from, if nobody gave it a name.
     """
 
     name: str
@@ -173,6 +175,8 @@ def _find_record(folder: Path) -> Path:
 def _read(path: Path) -> tuple[_Record, set[str]]:
     """The checked record, and every key of its `extra`."""
     record = read_record(path if path.name != FILE_NAME else path.parent)
+    if isinstance(record["scores"], dict) and record["scores"].get("protocol") == POINTS:
+        raise UserError(f"{path}: scores points, and tables compare boxes. Leave it out; its report has its scores.")
     try:
         checked = msgspec.convert(record, _Record)
         if not {checked.scores.protocol, checked.ultralytics.protocol} <= set(RULES):
@@ -221,7 +225,7 @@ def _options(extra: _Extra) -> str:
     exported = Path(extra.weights or "").suffix.lower() in (".onnx", ".xml")
     options = (
         extra.members > 1 and f"ensemble of {extra.members}",
-        extra.tile != "off" and f"tile {extra.tile}",
+        extra.tile not in ("auto", "off") and f"tile {extra.tile}",
         extra.tta and "TTA",
         extra.classifier and "classifier",
         extra.runtime or (exported and "exported"),

@@ -68,8 +68,9 @@ def counts_at(
 def counts_of(split: Split, outcomes: Outcomes, thresholds: Sequence[float]) -> Counts:
     """`counts_at`, for detections that are already matched."""
     tables = count_tables(split, outcomes, thresholds)
+    used = [*(None if each == -np.inf else each for each in thresholds), None]
     per_class = {
-        name: {**_row(*tables[:, label]), "threshold": None if place == NO_CLASS else thresholds[place]}
+        name: {**_row(*tables[:, label]), "threshold": used[place]}
         for label, (name, place) in enumerate(zip(split.classes, outcomes.places.tolist(), strict=True))
     }
     return Counts(_row(*tables.sum(axis=1)), per_class)

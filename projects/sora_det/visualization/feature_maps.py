@@ -25,7 +25,7 @@ def activations(network: Network, image: np.ndarray, size: int, part: str = "nec
     if module is None:
         raise UserError(f"--features {part}: this network has no {part}. Choose another part.")
     height, width = shape = fitted_shape(image.shape[:2], size)
-    canvas = np.full((*padded_shape(shape), 3), PAD_VALUE, np.uint8)
+    canvas = np.full((*padded_shape(shape), image.shape[2]), PAD_VALUE, np.uint8)
     canvas[:height, :width] = resize(image, shape)
     maps: dict[int, np.ndarray] = {}
 

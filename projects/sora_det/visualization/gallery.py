@@ -16,7 +16,7 @@ from sora_det.evaluation.columns import DetectionRows
 from sora_det.evaluation.mistakes import Mistakes
 from sora_det.evaluation.points import DEFAULT_RADIUS_PIXELS, Radius
 from sora_det.geometry.boxes import clip, to_xywh
-from sora_det.media.images import read_image
+from sora_det.visualization.pictures import read_picture
 
 PICTURES = 6
 MOST_BOXES = 1000  # of one kind in one picture
@@ -74,14 +74,15 @@ def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float |
     height, width = split.shapes[image].tolist()
     everything = np.concatenate([boxes for boxes, _ in marks.values()])
     view = _view(clip(everything, width, height), width, height)
+    window = split.window(image)
     ignored = split.ignored(image)
     layers = {"ignored": (ignored, [""] * len(ignored)), **marks}
     return {
-        "name": Path(split.paths[image]).name,
+        "name": Path(split.paths[image]).name + (f" at {window[0]}, {window[1]}" if window else ""),
         "view": view,
         "points": bool(ring),
         "cropped": view[2:] != (width, height),
-        "photo": _photo(split.paths[image], view) if width * height <= _MOST_PIXELS else None,
+        "photo": _photo(split.paths[image], window, view) if width * height <= _MOST_PIXELS else None,
         "counts": {kind: len(boxes) for kind, (boxes, _) in marks.items()},
         "layers": {
             kind: list(zip(to_xywh(boxes[:MOST_BOXES].astype(float)).round(1).tolist(), captions, strict=False))
@@ -91,7 +92,7 @@ def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float |
 
 
 def _view(boxes: np.ndarray, width: int, height: int) -> tuple[int, ...]:
-    """x, y, w, h of a window on all the boxes, close to 16:10, so that a few small objects can be seen."""
+    """x, y, w, h of a view of all the boxes, close to 16:10, so that a few small objects can be seen."""
     low, high, size = boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0), np.array([width, height])
     shape = np.array([1, 10 / 16])
     sides = np.minimum(shape * max(1.15 * ((high - low) / shape).max(), _LEAST_VIEW), size).astype(int)
@@ -99,18 +100,12 @@ def _view(boxes: np.ndarray, width: int, height: int) -> tuple[int, ...]:
     return (*corner.tolist(), *sides.tolist())
 
 
-def _photo(path: str, view: Sequence[int]) -> str | None:
-    """The window as base64 JPEG; None without the image, which scoring does not need."""
-    x, y, width, height = view
+def _photo(path: str, window: Sequence[int] | None, view: Sequence[int]) -> str | None:
+    """A view of an image as base64 JPEG; None without the image, which scoring does not need."""
+    left, top = window[:2] if window else (0, 0)
     try:
-        pixels = read_image(path)[y : y + height, x : x + width]
+        pixels = read_picture(path, _LONG_SIDE, (left + view[0], top + view[1], *view[2:]))
     except UserError:
         return None
-    if pixels.shape[:2] != (height, width):
-        return None
-    scale = _LONG_SIDE / max(width, height)
-    if scale < 1:
-        size = (max(round(width * scale), 1), max(round(height * scale), 1))
-        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
     jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
     return base64.b64encode(jpeg.tobytes()).decode()

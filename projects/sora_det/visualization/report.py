@@ -19,7 +19,6 @@ from sora_det.evaluation.scores import COUNT_COLUMNS, SIZE_LABELS, Scores, cell,
 from sora_det.geometry.detections import Detections
 from sora_det.visualization import charts, gallery
 
-_UNSCORED_CONFIDENCE = 0.25
 _MATRIX_CLASSES = 20
 _LISTED_CONFUSIONS = 10
 
@@ -37,7 +36,7 @@ def write_report(
     """Write whatever there is to show.
 
     Args:
-        detections: one per image of `split`; None or empty if the run made none.
+        detections: one per image of `split`; None or empty if the run made none. Without `scores`, all are shown.
         scores: None for a split without labels, or a run that stopped before validation.
         history: a row per epoch: `epoch`, `minutes`, `lr`, `loss`, any `loss_*`, and the summary of a validation.
         facts: labelled text for the top of the page, such as the weights and the command.
@@ -95,10 +94,9 @@ def _scored_sections(split: Split, detections: Sequence[Detections], scores: Sco
 
 def _unscored_sections(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
     predictions, _ = gather_detections(split, detections)
-    predictions = predictions[(predictions.scores >= _UNSCORED_CONFIDENCE) & (predictions.labels != NO_CLASS)]
+    predictions = predictions[predictions.labels != NO_CLASS]
     counts = np.bincount(predictions.labels, minlength=len(split.classes)).tolist()
     return {
-        "confidence": _UNSCORED_CONFIDENCE,
         "detected": dict(zip(split.classes, counts, strict=True)),
         "pictures": gallery.busiest_pictures(split, predictions),
     }

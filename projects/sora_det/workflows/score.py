@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.dataset import open_dataset
+from sora_det.datasets.dataset import DataOptions, open_dataset
+from sora_det.evaluation.points import with_gsd
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.record import FILE_NAME, read_record, write_record
 from sora_det.evaluation.results import PREDICTIONS, read_results
 from sora_det.evaluation.scores import Scores
+from sora_det.evaluation.thresholds import counts_at
 
 logger = logging.getLogger("sora_det")
 
@@ -23,8 +27,12 @@ def score_results(
     data: str | Path,
     results: str | Path,
     *,
+    data_options: DataOptions | None = None,
     split: str | None = None,
     protocol: str | None = None,
+    radius: float | None = None,
+    gsd: float | None = None,
+    conf: float | None = None,
     max_detections: int | None = None,
     out: str | Path | None = None,
     name: str | None = None,
@@ -32,14 +40,21 @@ def score_results(
 ) -> Scores:
     """Score `results` against a split of `data`.
 
+    With `conf`, the scores above it are counted, and only they are scored as points.
     With `out`, that folder gets the run's record, under `name` and with `command`, and its report.
     """
     if out is not None:
         out = Path(out).expanduser()
         _spare_other_runs(out)
-    chosen = open_dataset(data).split(split)
+    if conf is not None and not math.isfinite(conf):
+        raise UserError(f"--conf {conf}: is not a score. Give a number such as 0.25.")
+    chosen = with_gsd(open_dataset(data, data_options).split(split), gsd)
     detections = read_results(results, chosen)
-    scores = score(chosen, detections, protocol, max_detections)
+    classes = detections[0].classes if detections else chosen.classes
+    thresholds = [-math.inf if conf is None else conf] * len(classes)
+    scores = score(chosen, detections, protocol, max_detections, radius=radius, thresholds=thresholds)
+    if conf is not None and scores.counts is None:
+        scores = replace(scores, counts=counts_at(chosen, detections, thresholds))
     if out is not None:
         from sora_det.visualization.report import write_report  # here, since its imports outlast a small scoring
 
