@@ -93,3 +93,10 @@ def test_bad_records_are_refused(tmp_path, content, message):
         (tmp_path / "scores.json").write_text(content)
     with pytest.raises(UserError, match=message):
         read_record(tmp_path)
+
+
+def test_any_results_are_scored_as_points_or_counted(files, run):
+    scores = run(*files, "--protocol", "points", "--radius", 1, "--gsd", 0.1)
+    assert [scores[key] for key in ("unit", "P", "R", "RMSE")] == ["m", 100, 50, 0]
+    assert run(*files, "--protocol", "points", "--conf", 0.95)["R"] == 0
+    assert run(*files, "--conf", 0.5)["counts"]["count_error"] == -50

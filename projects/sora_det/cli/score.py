@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", metavar="S", help="the split that the results are for (default: val, else test)")
     add_protocol(parser)
     parser.add_argument("--gsd", type=_above_zero, metavar="M", help="for points: the images' metres per pixel")
-    parser.add_argument("--conf", type=float, metavar="C", help="also count the scores above C; points are scored at it")
+    parser.add_argument(
+        "--conf", type=float, metavar="C", help="also count the scores above C; points are scored at it"
+    )
     parser.add_argument("--max-detections", type=positive, metavar="N", help="replace the protocol's cap on detections")
     parser.add_argument("--out", metavar="D", help="write the run's record, scores.json, and report.html here")
     parser.add_argument("--name", metavar="N", help="the detector's name in both (default: that of RESULTS)")

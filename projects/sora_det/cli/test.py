@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.test import test
 
-    scores = test(args.weights, data_paths(args) or [], data_options=data_options(args), runtime=args.runtime, **shared(args))
+    scores = test(
+        args.weights, data_paths(args) or [], data_options=data_options(args), runtime=args.runtime, **shared(args)
+    )
     show(scores, args)
 
 

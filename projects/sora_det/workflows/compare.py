@@ -86,12 +86,16 @@ def compare(
     for source in progress(sources, "Comparing"):
         image = read_picture(source.location, _DRAWING_SIDES[1])
         readers = [open_pixels(source.location, each.bands, each.value_range) for each in detectors]
-        detections = {name: _relabel(each(source.location), classes) for name, each in zip(names, detectors, strict=True)}
+        detections = {
+            name: _relabel(each(source.location), classes) for name, each in zip(names, detectors, strict=True)
+        }
         sheets = {"compared": _detections_sheet(image, readers[0].shape, detections)}
         if features:
             sizes = [detector.size for detector in detectors]
             inputs = [reader.overview(2 * size) for reader, size in zip(readers, sizes, strict=True)]
-            sheets["features"] = _features_sheet(image, list(zip(names, networks, inputs, sizes, strict=True)), features)
+            sheets["features"] = _features_sheet(
+                image, list(zip(names, networks, inputs, sizes, strict=True)), features
+            )
         # With the mark, a sheet is never taken for a source, and so never replaces one.
         files = [folder / f"{source.name}.{kind}{DRAWING_MARK}.jpg" for kind in sheets]
         for path, pixels in zip(files, sheets.values(), strict=True):
@@ -131,7 +135,8 @@ def _detections_sheet(image: np.ndarray, shape: Shape, detections: dict[str, Det
     panels = [
         Panel(
             name,
-            (f" at {max(shape) * each.scale.zoom:,.0f} px" if each.scale else "") + f": {len(each):,} object{'s' * (len(each) != 1)}",
+            (f" at {max(shape) * each.scale.zoom:,.0f} px" if each.scale else "")
+            + f": {len(each):,} object{'s' * (len(each) != 1)}",
             draw_detections(picture, rescale(each, shape, shown)),
         )
         for name, each in detections.items()
