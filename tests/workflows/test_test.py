@@ -63,10 +63,10 @@ def test_counts_are_at_the_stored_thresholds_and_ap_is_not(run, tmp_path):
     assert (only["AP"], only["counts"]["objects"]) == pytest.approx((100, 2))
 
 
-def test_a_large_image_is_scored_at_the_scale_of_training(run, tmp_path):
+def test_a_large_image_is_scored_at_the_scale_of_training(run, tmp_path, finder, caplog):
     add_image(tmp_path / "data", "a", [(30 + 70 * n, 40 + 50 * n, 0) for n in range(12)], (700, 900), side=4)
     assert run()["counts"]["R"] == 100
-    assert run("--tile", "off")["counts"]["R"] < 50
+    assert "zoom of about 1:" in caplog.text and finder.seen > 1
 
 
 def test_images_that_trained_are_scored_only_when_asked(run, tmp_path):
