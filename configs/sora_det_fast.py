@@ -10,7 +10,9 @@ with read_base():
 # `sora-det train` chooses the size, widens the crops and sets the batch, unless options give them. It trains the
 # network of `--weights`, or without them on a CPU the narrow one. With `fit_to_data = None` this file alone decides.
 fit_to_data = dict(
-    object_pixels=10,
+    object_pixels=(10, 24),
+    map_crops=dict(turn=True, zoom=(0.8, 1.25), hsv=(0.015, 0.4, 0.3)),
+    full_rate_objects=100_000,
     cpu_network=dict(
         backbone=dict(widths=(32, 64, 64, 128, 128), depth=1),
         neck=dict(widths=(64, 64, 128, 128), depth=1),

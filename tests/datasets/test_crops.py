@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,9 +7,9 @@ from PIL import Image
 
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import open_dataset
-from sora_det.datasets.image_cache import ImageCache
-from sora_det.datasets.scale import choose_side, choose_size
-from sora_det.datasets.training import Draw
+from sora_det.datasets.scale import TrainingScale, choose_side, choose_zoom, measure_scale, rounded
+from sora_det.datasets.training import Augmentation, Draw, TrainingSet
+from sora_det.datasets.training_images import TrainingImages
 
 RED, GREEN, BLUE = range(3)
 CATEGORY = {RED: 1, BLUE: 2, GREEN: 0}  # VisDrone's pedestrian, people and ignored region
@@ -30,8 +31,8 @@ def painted_split(folder, images):
 
 
 def crops_of(split, count, **fields):
-    settings = Cropping(**{"size": 640, "side": 128, "hsv": (0, 0, 0), **fields})
-    crops = CropSet(split, settings, ImageCache(split, settings.cached_size))
+    settings = Cropping(**{"side": 128, "hsv": (0, 0, 0), **fields})
+    crops = CropSet(split, settings, TrainingImages(split, 640, TrainingScale(True, 1), settings.detail))
     return [crops[Draw(0, index)] for index in range(count)]
 
 
@@ -49,10 +50,10 @@ def inside(boxes, margin):
     return ((x > x1) & (x < x2) & (y > y1) & (y < y2)).any(0)
 
 
-@pytest.mark.parametrize("mosaic", [0, 1])
-def test_boxes_labels_and_regions_follow_their_pixels(sparse, mosaic):
+@pytest.mark.parametrize(("mosaic", "turn"), [(0, False), (1, False), (1, True)])
+def test_boxes_labels_and_regions_follow_their_pixels(sparse, mosaic, turn):
     seen = Counter()
-    for crop in crops_of(sparse, 80, mosaic=mosaic, on_objects=0.8, rarity=1):
+    for crop in crops_of(sparse, 80, mosaic=mosaic, turn=turn, on_objects=0.8, rarity=1):
         for channel, boxes in (
             (RED, crop.boxes[crop.labels == 0]),
             (BLUE, crop.boxes[crop.labels == 1]),
@@ -84,9 +85,10 @@ def test_objects_appear_at_the_scale_of_prediction_and_large_images_fill_the_cro
 
 
 def test_an_epoch_covers_the_images_once_unless_its_length_is_given(sparse):
-    assert len(CropSet(sparse, Cropping(640, per_epoch=7), ImageCache(sparse, 640))) == 7
+    images = TrainingImages(sparse, 640, TrainingScale(True, 1))
+    assert len(CropSet(sparse, Cropping(per_epoch=7), images)) == 7
     pixels = 360 * 640 + 640 * 50 + 640 * 640 * 2 / 3
-    assert len(CropSet(sparse, Cropping(640, 128), ImageCache(sparse, 640))) == np.ceil(pixels / 128**2)
+    assert len(CropSet(sparse, Cropping(128), images)) == np.ceil(pixels / 128**2)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +99,50 @@ def test_an_epoch_covers_the_images_once_unless_its_length_is_given(sparse):
         ((800, 800), 250, 384, 256),  # large objects get roomy crops
         ((800, 800), 700, 384, 384),
         ((96, 96), 30, 96, 96),
-        ((40, 9000), 10, 4096, 192),
     ],
 )
 def test_size_and_crops_follow_the_objects(tmp_path, shape, side, size, crop):
     split = painted_split(tmp_path, [(*shape, [(RED, 1, 1, side, side), (GREEN, 0, 0, 2, 2)])])
-    assert choose_size(split, 10) == size
-    assert choose_side(split, size, 192) == crop
+    assert rounded(choose_zoom(split) * max(shape)) == size
+    assert choose_side(split, size, measure_scale(split, size), 192) == crop
+
+
+def test_a_longer_run_sees_larger_objects_but_enlarges_no_camera_frame(tmp_path):
+    split = painted_split(tmp_path, [(720, 1280, [(RED, 1, 1, 20, 20)])])
+    zooms = [choose_zoom(split, budget=passes * 720 * 1280) for passes in (0, 1.5 * 0.8**2, 100)]
+    assert zooms == pytest.approx([0.5, 0.8, 1])
+
+
+@pytest.mark.parametrize("crops", [True, False])
+def test_a_mosaic_keeps_its_small_objects_whatever_the_size(tmp_path, crops):
+    split = painted_split(tmp_path, [(200, 16_000, [(RED, x, 90, 7, 7) for x in range(50, 16_000, 100)])])
+    images = TrainingImages(split, 128)
+    settings = {"hsv": (0, 0, 0), "mosaic": 0}
+    samples = (
+        CropSet(split, Cropping(128, zoom=(1, 1), **settings), images)
+        if crops
+        else TrainingSet(split, Augmentation(128, scale=(1, 1), **settings), images)
+    )
+    assert len(samples) > 300
+    drawn = [samples[Draw(0, index)] for index in range(20)]
+    assert np.median(np.concatenate([each.boxes[:, 2] - each.boxes[:, 0] for each in drawn])) == pytest.approx(10, 0.02)
+    assert all((each.image[..., RED] > 127)[inside(each.boxes, -1.5)].all() for each in drawn)
+
+
+def test_frames_are_resized_by_their_size_and_chips_by_their_pixels(tmp_path):
+    for name, shapes, frames, sides in (
+        ("frames", [(360, 640), (720, 1280), (720, 1280)], True, [20, 10, 10]),
+        ("chips", [(640, 640), (1280, 1280), (1280, 1280)], False, [10, 10, 10]),
+    ):
+        split = painted_split(tmp_path / name, [(*shape, [(RED, 1, 1, 20, 20)]) for shape in shapes])
+        images = TrainingImages(split, 640)
+        assert (20 * images.zooms).tolist() == sides
+        assert images.scale[:3] == (frames, 0.5, None) and images.scale.object_sides[:2] == (10, 0)
+
+
+def test_a_crop_joins_only_images_that_were_labelled_for_the_same_classes(sparse):
+    known = np.ones((3, len(sparse.classes)), bool)
+    known[0, 1] = known[1, 0] = False
+    crops = crops_of(replace(sparse, known=known), 60)
+    assert {tuple(crop.known[:2].tolist()) for crop in crops} == {(True, False), (False, True), (True, True)}
+    assert all(crop.known[crop.labels].all() for crop in crops)

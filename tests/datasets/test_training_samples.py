@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import pickle
 
 import numpy as np
@@ -12,6 +13,9 @@ from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.scenes import write_scenes
 from sora_det.datasets.training import Draw, TrainingSet
+from sora_det.datasets.training_images import TrainingImages
+
+WHOLE, HALF = np.ones(6), np.full(6, 0.5)
 
 
 @pytest.fixture
@@ -79,37 +83,43 @@ def test_colour_jitter_scales_brightness():
 def test_mosaic_and_mixup_close_by_the_epoch_alone(split, epoch, epochs, images, monkeypatch):
     samples, loaded = TrainingSet(split, Augmentation(size=64, mixup=1)), []
     load = samples._load
-    monkeypatch.setattr(samples, "_load", lambda index: loaded.append(index) or load(index))
+    monkeypatch.setattr(samples, "_load", lambda index, rng: loaded.append(index) or load(index, rng))
     samples[Draw(epoch, 3, epochs=epochs)]
     assert len(loaded) == images and 3 in loaded
 
 
 def test_a_sample_depends_on_its_draw_and_not_on_the_cache(split):
-    caches = [ImageCache(split, 64, budget) for budget in (0, 2 * 64 * 64 * 3 + 5, None)]
+    caches = [ImageCache(split, HALF, budget=budget) for budget in (0, 2 * 64 * 64 * 3 + 5, None)]
     assert [cache.held for cache in caches] == [0, 2, 6]
-    sets = [TrainingSet(split, Augmentation(size=64), cache) for cache in caches]
+    sets = [
+        TrainingSet(split, Augmentation(size=64), TrainingImages(split, 64, cache=lambda *_, c=cache: c))
+        for cache in caches
+    ]
     for draw in (Draw(0, 1), Draw(0, 1), Draw(4, 5, seed=7)):
         for samples in sets[1:]:
             np.testing.assert_equal(samples[draw], sets[0][draw])
     assert not np.array_equal(sets[0][Draw(0, 1)].image, sets[0][Draw(1, 1)].image)
 
 
-def test_what_one_process_decodes_every_other_finds(split, monkeypatch):
-    cache = ImageCache(split, 128)
+@pytest.mark.parametrize("linux", [True, False])
+def test_what_one_process_decodes_every_other_finds(split, monkeypatch, linux):
+    if not linux:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    cache = ImageCache(split, WHOLE)
     worker = multiprocessing.get_context("spawn").Process(target=cache.__getitem__, args=(2,))
     worker.start()
     worker.join()
-    monkeypatch.setattr(image_cache, "read_image", None)
-    for reader in (cache, ImageCache(split, 128, join=cache.address)):
+    monkeypatch.setattr(ImageCache, "_open", None)
+    for reader in (cache, ImageCache(split, WHOLE, join=cache.address)):
         assert np.array_equal(reader[2], Image.open(split.paths[2]))
     assert len(pickle.dumps(cache)) < 128 * 128
 
 
 def test_a_new_cache_sees_a_replaced_image(split):
-    first = ImageCache(split, 128)
+    first = ImageCache(split, WHOLE)
     assert first[0].any()
     Image.new("RGB", (128, 128)).save(split.paths[0])
-    assert not ImageCache(split, 128)[0].any()
+    assert not ImageCache(split, WHOLE)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -137,4 +147,4 @@ def test_free_memory_respects_an_enclosing_container(tmp_path, membership, folde
 
 def test_the_cache_fits_itself_to_free_memory(split, monkeypatch):
     monkeypatch.setattr(image_cache, "available_memory", lambda: 7 * 64 * 64 * 3)
-    assert ImageCache(split, 64).held == 3
+    assert ImageCache(split, HALF).held == 3

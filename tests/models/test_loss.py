@@ -9,7 +9,7 @@ import torch
 from helpers.dense_loss import dense_loss
 from sora_det.models.detectors.network import total_loss
 from sora_det.models.detectors.one_stage import head_loss
-from sora_det.models.heads.dfl import Predictions
+from sora_det.models.heads.dfl import DFLHead, Predictions
 from sora_det.models.losses.assigner import PairListAssigner
 from sora_det.models.losses.targets import GroundTruth, make_targets
 from sora_det.models.losses.task_aligned import TaskAlignedLoss
@@ -127,3 +127,14 @@ print(sum(chunk.pairs for chunk in targets.chunks), peak * 1024 - before)
     print(f"{pairs} pairs, {growth / 2**20:.0f} MiB")
     assert pairs > 5_000_000
     assert growth < 2**30
+
+
+def test_a_class_that_an_image_was_not_labelled_for_gets_no_gradient_there():
+    head = DFLHead(3, [8], [8])
+    predictions = head([torch.rand(2, 8, 8, 8)])
+    predictions.class_logits.retain_grad()
+    box, label = np.array([[8, 8, 40, 40]], np.float32), np.array([0])
+    known = np.array([[True, False, True], [True, True, True]])
+    targets = make_targets([GroundTruth(box, label, box[:0], each) for each in known], (64, 64), [8])
+    TaskAlignedLoss()(predictions, targets, PairListAssigner()(predictions, targets))["loss_cls"].backward()
+    assert (predictions.class_logits.grad != 0).any(1).tolist() == known.tolist()

@@ -21,7 +21,7 @@ def data(tmp_path):
 def test_options_win_also_when_they_are_given_as_dicts(data):
     given = {"model": {"size": 160, "bbox_head": {"box_width": 48}}, "train_dataloader.dataset.crops": {"side": 256}}
     cfg, split = load_config("sora_det_fast", given), open_dataset(data).split("train")
-    cfg.merge_from_dict(fitting.fitted_options(cfg, given, split, torch.device("cpu"), from_scratch=True))
+    fitting.fit(cfg, given, lambda: split, torch.device("cpu"))
     assert (cfg.model.size, cfg.model.bbox_head.box_width, cfg.train_dataloader.dataset.crops.side) == (160, 48, 256)
     assert cfg.model.backbone.widths == list(cfg.fit_to_data.cpu_network.backbone.widths)
 

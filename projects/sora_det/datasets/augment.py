@@ -23,12 +23,16 @@ MAX_ASPECT = 100
 
 
 class Sample(NamedTuple):
-    """uint8 `(H, W, 3)` RGB; float32 `(N, 4)` boxes, int64 labels and `(M, 4)` ignored regions, in its pixels."""
+    """uint8 `(H, W, bands)`; float32 `(N, 4)` boxes, int64 labels and `(M, 4)` ignored regions, in its pixels.
+
+    `known` is bool `(C,)`, the classes that it was labelled for; None for all.
+    """
 
     image: np.ndarray
     boxes: np.ndarray
     labels: np.ndarray
     ignored: np.ndarray
+    known: np.ndarray | None = None
 
 
 class Piece(NamedTuple):
@@ -79,8 +83,17 @@ def check_zoom(name: str, zoom: Sequence[float]) -> None:
         raise ValueError(f"{name} is {zoom}; give the least and the greatest zoom, above 0")
 
 
-def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Generator) -> Sample:
-    """One image in the middle of the canvas, or four around a random point; zoomed, shifted and perhaps flipped."""
+def compose(
+    parts: Sequence[Sample],
+    settings: Augmentation,
+    rng: np.random.Generator,
+    long_sides: Sequence[float] | None = None,
+    point_side: float | None = None,
+) -> Sample:
+    """One image in the middle of the canvas, or four around a random point; zoomed, shifted and perhaps flipped.
+
+    `long_sides` are the parts' on the canvas; by default `settings.size`.
+    """
     size = settings.size
     meeting = rng.uniform(size / 2, 3 * size / 2, 2)
     zoom = rng.uniform(settings.scale[0], settings.scale[1]) * np.array([-1 if rng.random() < settings.flip else 1, 1])
@@ -89,46 +102,44 @@ def compose(parts: Sequence[Sample], settings: Augmentation, rng: np.random.Gene
     pieces = []
     for quadrant, part in enumerate(parts):
         pixels = np.array(part.image.shape[1::-1])
-        fit = size / pixels.max()
+        fit = (long_sides[quadrant] if long_sides else size) / pixels.max()
         extent = pixels * fit
         corner = size - extent / 2 if len(parts) == 1 else meeting - extent * [1 - quadrant % 2, 1 - quadrant // 2]
         on_canvas = np.clip([corner, corner + extent], 0, 2 * size)
         window = np.clip(np.sort(on_canvas * zoom + shift, axis=0), 0, size).round().astype(int)
         pieces.append(Piece(part, fit * zoom, corner * zoom + shift, window))
-    return assemble(pieces, size)
+    return assemble(pieces, size, point_side)
 
 
-def assemble(pieces: Sequence[Piece], side: int) -> Sample:
-    """A square sample that shows the pieces, and padding elsewhere."""
-    image = np.full((side, side, 3), PAD_VALUE, np.uint8)
-    placed = [_place(image, *piece) for piece in pieces if (piece.window[1] > piece.window[0]).all()]
+def assemble(pieces: Sequence[Piece], side: int, point_side: float | None = None) -> Sample:
+    """A square sample that shows the pieces, and padding elsewhere. Points become boxes of `point_side`."""
+    image = np.full((side, side, pieces[0].part.image.shape[2]), PAD_VALUE, np.uint8)
+    placed = [_place(image, piece, point_side) for piece in pieces if (piece.window[1] > piece.window[0]).all()]
     nothing = np.zeros((0, 4), np.float32), np.zeros(0, np.int64), np.zeros((0, 4), np.float32)
     return Sample(image, *map(np.concatenate, zip(nothing, *placed, strict=True)))
 
 
-def _place(
-    output: np.ndarray, part: Sample, gain: np.ndarray, offset: np.ndarray, window: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _place(output: np.ndarray, piece: Piece, point_side: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draw a piece, and return the boxes, labels and regions that show."""
+    part, gain, offset, window = piece
     (left, top), (right, bottom) = window.tolist()
     # OpenCV counts from pixel centres, and boxes from pixel edges.
     x, y = offset - window[0] + (gain - 1) / 2
-    cv2.warpAffine(
-        part.image,
-        np.array([[gain[0], 0, x], [0, gain[1], y]]),
-        (right - left, bottom - top),
-        dst=output[top:bottom, left:right],
-        borderMode=cv2.BORDER_REPLICATE,
-    )
+    matrix, sides = np.array([[gain[0], 0, x], [0, gain[1], y]]), (right - left, bottom - top)
+    warped = cv2.warpAffine(part.image, matrix, sides, borderMode=cv2.BORDER_REPLICATE)
+    output[top:bottom, left:right] = np.atleast_3d(warped)
 
     def move(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         whole = np.sort(boxes.reshape(-1, 2, 2) * gain + offset, axis=1)
         return whole.reshape(-1, 4), np.clip(whole, window[0], window[1]).reshape(-1, 4).astype(np.float32)
 
     whole, boxes = move(part.boxes)
-    sides = boxes[:, 2:] - boxes[:, :2]
-    short, long = sides.min(1), sides.max(1)
-    keep = (short > MIN_SIDE - 1e-3) & (long < MAX_ASPECT * short) & (area(boxes) >= MIN_VISIBLE * area(whole))
+    if point_side is None:
+        short, long = np.sort(boxes[:, 2:] - boxes[:, :2]).T
+        keep = (short > MIN_SIDE - 1e-3) & (long < MAX_ASPECT * short) & (area(boxes) >= MIN_VISIBLE * area(whole))
+    else:  # not clipped, which would move its centre
+        keep = (np.abs(whole - boxes) < 0.5).all(1)
+        boxes = boxes + np.array([-0.5, -0.5, 0.5, 0.5], np.float32) * np.float32(point_side)
     ignored = move(part.ignored)[1]
     return boxes[keep], part.labels[keep], ignored[area(ignored) > 0]
 
@@ -137,15 +148,31 @@ def mix(a: Sample, b: Sample, rng: np.random.Generator) -> Sample:
     """MixUp: a nearly even blend that has the objects of both."""
     share = rng.beta(32, 32)
     image = cv2.addWeighted(a.image, share, b.image, 1 - share, 0)
-    return Sample(image, *map(np.concatenate, zip(a[1:], b[1:], strict=True)))
+    return Sample(np.atleast_3d(image), *map(np.concatenate, zip(a[1:4], b[1:4], strict=True)))
+
+
+def transpose(sample: Sample) -> Sample:
+    """With flips along both axes, this gives every quarter turn."""
+    swapped = [1, 0, 3, 2]
+    image = np.ascontiguousarray(sample.image.swapaxes(0, 1))
+    return sample._replace(image=image, boxes=sample.boxes[:, swapped], ignored=sample.ignored[:, swapped])
 
 
 def jitter_colours(image: np.ndarray, limits: Sequence[float], rng: np.random.Generator) -> None:
-    """Change hue, saturation and value in place, through one lookup table."""
+    """Change hue, saturation and value in place, through one lookup table.
+
+    Other than three bands have no hue. They share the change of value, and each gets a little of its own.
+    """
     if not any(limits):
         return
     hue, saturation, value = rng.uniform(-1, 1, 3) * limits
     levels = np.arange(256)
+    if image.shape[2] != 3:
+        gains = (1 + value) * (1 + rng.uniform(-1, 1, image.shape[2]) * limits[1] / 10)
+        image[...] = np.atleast_3d(
+            cv2.LUT(image, (levels[:, None] * gains).clip(0, 255).round().astype(np.uint8)[None])
+        )
+        return
     table = np.stack([(levels + round(180 * hue)) % 180, levels * (1 + saturation), levels * (1 + value)], 1)
     hsv = cv2.LUT(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), table.clip(0, 255).round().astype(np.uint8)[None])
     cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=image)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -13,16 +13,21 @@ import numpy as np
 import torch
 from mmengine.dataset import Compose
 from mmengine.dist import all_gather_object, barrier, get_dist_info
+from msgspec import structs
 from torch import Tensor
 from torch.utils.data import Dataset, Sampler, get_worker_info
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
+from sora_det.datasets.augment import check_side
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.scale import TrainingScale, measure_scale
 from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
+from sora_det.datasets.training_images import TrainingImages
 from sora_det.models.losses.targets import GroundTruth
+from sora_det.weights.spec import Preprocessing, Scale
 
 logger = logging.getLogger("sora_det")
 
@@ -31,7 +36,7 @@ class AerialDataset(Dataset[Any]):
     """One split of a data set in any format that we read. Its items are MMDetection's, for any of its pipelines.
 
     Args:
-        data_root: the data set as it is shipped.
+        data_root: the data set as it is shipped, or several.
         split: a split's name; by default the one to score.
         roles: the splits to `train` and to `val`idate on, each None for the data's own. With it, `split` is one
             of those two words, and data without a validation split has one held out.
@@ -39,11 +44,13 @@ class AerialDataset(Dataset[Any]):
         classes: the order of the labels; by default the data's.
         test_mode: puts the `Split` in `metainfo`, for `AerialMetric`.
         lazy_init: opens no file until an item is needed.
+        options: the fields of `DataOptions`.
+        trained_on: from the weights under test; those images are not scored unasked.
     """
 
     def __init__(
         self,
-        data_root: str,
+        data_root: str | Sequence[str],
         split: str | None = None,
         roles: Mapping[str, str | None] | None = None,
         classes: Sequence[str] | None = None,
@@ -51,8 +58,10 @@ class AerialDataset(Dataset[Any]):
         pipeline: Sequence[Any] = (),
         test_mode: bool = False,
         lazy_init: bool = False,
+        options: Mapping[str, Any] | None = None,
+        trained_on: Sequence[str | None] = (),
     ) -> None:
-        self._source = data_root, split, roles, classes, held_out
+        self._source = data_root, split, roles, classes, held_out, options, trained_on
         self._transforms, self.test_mode = pipeline, test_mode
         if not lazy_init:
             self.full_init()
@@ -60,10 +69,10 @@ class AerialDataset(Dataset[Any]):
     def full_init(self) -> None:
         if hasattr(self, "split"):
             return
-        data_root, name, roles, classes, held_out = self._source
-        data = open_dataset(data_root)
+        data_root, name, roles, classes, held_out, options, trained_on = self._source
+        data = open_dataset(data_root, options)
         if roles is None:
-            split = data.split(name, held_out)
+            split = data.for_scoring(name, held_out, trained_on)
         else:
             split = data.for_training(roles.get("train"), roles.get("val"))[("train", "val").index(str(name))]
         self.split: Split = split if classes is None else split.with_classes(classes)
@@ -106,38 +115,44 @@ class AerialTrainingSet(AerialDataset):
     """The training split on the fast path: cached images and our augmentation instead of a pipeline.
 
     Args:
-        size, classes: `TrainLoop` gives the model's.
+        size, classes, preprocessing: `TrainLoop` gives the model's.
         augmentation: the fields of `Augmentation`.
         crops: the fields of `Cropping`, to train on crops instead.
         cache_gib: the most memory that decoded images take on each machine; by default half of what is free.
+
+    Attributes:
+        preprocessing: with the scale that was measured, if none was given.
     """
 
     def __init__(
         self,
-        data_root: str,
-        size: int,
+        data_root: str | Sequence[str],
+        size: int | None = None,
         classes: Sequence[str] | None = None,
         roles: Mapping[str, str | None] | None = None,
         augmentation: Mapping[str, Any] | None = None,
         cache_gib: float | None = None,
         crops: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
         if crops is not None and augmentation:
             raise UserError(
                 "The config has both crops and augmentation. Change the fields of crops, or set it to None."
             )
+        preprocessing = preprocessing or Preprocessing()
+        size = size or preprocessing.size
         try:
-            settings = Augmentation(size=size, **(augmentation or {})) if crops is None else Cropping(size, **crops)
+            check_side("size", size)
+            settings = Augmentation(size=size, **(augmentation or {})) if crops is None else Cropping(**crops)
         except (TypeError, ValueError) as error:
             raise UserError(f"The augmentation cannot be used: {error}.") from error
-        super().__init__(data_root, "train", roles or {}, classes)
-        cached_size = settings.cached_size if isinstance(settings, Cropping) else size
-        images = _machine_cache(self.split, cached_size, None if cache_gib is None else int(cache_gib * 2**30))
-        if images.held < len(self.split):
-            logger.warning(
-                "%d of %d images fit in the cache; all would take %.1f GiB. The rest are decoded at every use.",
-                *(images.held, len(self.split), images.needed / 2**30),
-            )
+        super().__init__(data_root, "train", roles or {}, classes, options=options)
+        stored = preprocessing.scale
+        scale = TrainingScale(*structs.astuple(stored)) if stored else measure_scale(self.split, size)
+        self.preprocessing = structs.replace(preprocessing, size=size, scale=Scale(*scale))  # type: ignore[arg-type]
+        cache = partial(_machine_cache, preprocessing, None if cache_gib is None else int(cache_gib * 2**30))
+        images = TrainingImages(self.split, size, scale, getattr(settings, "detail", 1), cache)
         self.samples = (
             CropSet(self.split, settings, images)
             if isinstance(settings, Cropping)
@@ -151,21 +166,27 @@ class AerialTrainingSet(AerialDataset):
         return self.samples[draw]
 
 
-def _machine_cache(split: Split, size: int, budget: int | None) -> ImageCache:
+def _machine_cache(preprocessing: Preprocessing, budget: int | None, split: Split, factors: np.ndarray) -> ImageCache:
     """Every rank makes a cache, which costs nothing while it is empty, and then joins the first on its machine."""
-    own = ImageCache(split, size, budget)
+    make = partial(ImageCache, split, factors, preprocessing.bands, preprocessing.value_range)
+    own = make(budget)
     addresses = dict(reversed(all_gather_object((socket.gethostname(), own.address))))
     first = addresses[socket.gethostname()]
     try:
-        shared = own if first == own.address else ImageCache(split, size, join=first)
+        shared = own if first == own.address else make(join=first)
     except OSError:  # ranks in separate containers on one host
         shared = own
     barrier()
+    if shared.held < len(split):
+        logger.warning(
+            "%d of %d images fit in the cache; all would take %.1f GiB. The rest are decoded at every use.",
+            *(shared.held, len(split), shared.needed / 2**30),
+        )
     return shared
 
 
 class Batch(NamedTuple):
-    """uint8 `(B, 3, H, W)` RGB images with the channels last, and each one's ground truth."""
+    """uint8 `(B, bands, H, W)` images with the channels last, and each one's ground truth."""
 
     images: Tensor
     ground_truths: list[GroundTruth]

@@ -22,6 +22,7 @@ from sora_det.common.reading import open_file
 from sora_det.models.build import build_network
 from sora_det.models.detectors.network import Network
 from sora_det.weights.spec import SPEC_KEY, ModelSpec, weights_path
+from sora_det.weights.zoo import ZOO
 
 NETWORK_PREFIX = "network."
 """What a checkpoint puts before the names in a weights file."""
@@ -46,7 +47,7 @@ class Weights:
         try:
             # On the meta device nothing is initialised, or allocated before the sizes are checked against the file.
             with torch.device("meta"), _AtMostTensors(4 * len(self.state) + 2000):
-                network = build_network(self.spec.architecture, len(self.spec.classes))
+                network = build_network(self.spec.architecture, len(self.spec.classes), self.spec.preprocessing)
         except (
             TypeError,
             ValueError,
@@ -68,7 +69,7 @@ def load_weights(path: str | Path | None = None) -> Weights:
     """Read a weights file, or the averaged weights in a checkpoint; by default the bundled ones."""
     path = weights_path(path)
     if not path.is_file():
-        raise UserError(f"{path}: no such weights file. {_USE_OURS}")
+        raise UserError(f"{path}: no such weights file. {_USE_OURS} The zoo has {', '.join(ZOO)}.")
     if is_archive(path) or path.suffix.lower() in (".pt", ".pth"):
         checkpoint = load_checkpoint(path)
         description = checkpoint["meta"][SPEC_KEY]

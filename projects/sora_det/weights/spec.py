@@ -10,11 +10,12 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_RASTER_SIDE, MAX_SIZE
+from sora_det.weights.zoo import DEFAULT, ZOO, zoo_file
 
 FORMAT_VERSION = 2
 SPEC_KEY = "sora_det"
 """The name under which a file's metadata holds the description."""
-BUNDLED = Path(__file__).parent / "sora_det_visdrone.safetensors"
+BUNDLED = zoo_file(DEFAULT)
 
 RGB = ("red", "green", "blue")
 MAX_INPUT_BANDS = 16
@@ -25,8 +26,16 @@ Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
 
 
 def weights_path(name: str | os.PathLike[str] | None) -> Path:
-    """The file that a user means. None and "bundled" are the bundled weights."""
-    return BUNDLED if name is None or name == "bundled" else Path(name).expanduser()
+    """The file that a user means. None and "bundled" are the default weights.
+
+    A name of the zoo gives way to a file or an exported model of that name, but not to any other folder.
+    """
+    if name is None or name == "bundled":
+        return BUNDLED
+    path = Path(name).expanduser()
+    if os.fspath(name) in ZOO and not (path.is_file() or (path / "model.xml").is_file()):
+        return zoo_file(path.name)
+    return path
 
 
 class Scale(msgspec.Struct, frozen=True):
@@ -38,12 +47,14 @@ class Scale(msgspec.Struct, frozen=True):
         zoom: input pixels per pixel of a typical training image.
         gsd: metres per input pixel, where the data tells.
         object_sides: each class's median root of area, in input pixels; 0 for a class without objects.
+        spread: the factor by which the training images' own GSDs lie around `gsd`; 1 if each was resized to it.
     """
 
     frames: bool
     zoom: Positive
     gsd: Positive | None = None
     object_sides: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
+    spread: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1
 
 
 class Preprocessing(msgspec.Struct, frozen=True):

@@ -1,66 +1,128 @@
-"""Fitting a config that has `fit_to_data` to the data, the machine and the weights that it starts from."""
+"""Fitting a config to the data, the machine and the weights that it starts from."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.config import Config
-from mmengine.dist import all_gather_object
+from mmengine.dist import all_gather_object, get_world_size
 
+from sora_det.common.errors import UserError
 from sora_det.common.memory import available_memory
+from sora_det.common.names import normalise_name
+from sora_det.datasets import scale as scaling
 from sora_det.datasets.annotations import Split
-from sora_det.datasets.crops import Cropping
 from sora_det.datasets.objects import Objects
-from sora_det.datasets.scale import choose_side, choose_size
 from sora_det.engine.settings import dotted, plain
 from sora_det.weights.files import load_weights
+from sora_det.weights.spec import ModelSpec
+from sora_det.workflows.fitting_inputs import backbone_options, input_options
 
 SIZE = "model.size"
-SIDE = "train_dataloader.dataset.crops.side"
+SCALE = "model.preprocessing.scale"
+CROPS = "train_dataloader.dataset.crops"
+SIDE = f"{CROPS}.side"
 BATCH = "train_dataloader.batch_size"
+RATE = "optim_wrapper.optimizer.lr"
 GPU_BATCH = 32
+TILE = 1024
+"""The `size` for mosaics."""
 
 _NETWORK = ("backbone", "neck", "bbox_head", "auxiliary")
 _BYTES_PER_PIXEL = 2000  # of a batch, in training the paper's network
+_PIXELS_PER_CORE_MINUTE = 15_000_000  # nominal, so that the choices do not vary with the machine's load
+_CORES_PER_GPU = 100
+_NARROW_CORE_MINUTES = 600
 
 logger = logging.getLogger("sora_det")
 
 
-def fitted_options(
-    cfg: Config, given: Mapping[str, Any], split: Split, device: torch.device, *, from_scratch: bool
+def fit(
+    cfg: Config,
+    options: Mapping[str, Any],
+    training_split: Callable[[], Split],
+    device: torch.device,
+    *,
+    start: str | Path | None = None,
+    resuming: bool = False,
+    transfer: bool = False,
+    backbone: str | None = None,
+    bands: Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """Options for whatever is not `given`. They are stored with the run, so a resume does not choose again."""
-    if not len(Objects.of(split).labels):
+    """Change `cfg` in whatever the `options` leave open, and return them with those choices added.
+
+    The choices are stored with the run, so a resume does not make them again. Every config follows the data's bands
+    and geometry; one with `fit_to_data` also gets its scale, crops, batch, rate and network.
+    """
+    options = dict(options)
+    if not resuming:
+        if backbone and (start or transfer):
+            raise UserError(f"--backbone {backbone}: the run already starts from other weights. Give one of the two.")
+        given, split = dotted(options), training_split()
+        spec = load_weights(start).spec if start else None
+        chosen = input_options(cfg, split, bands, spec)
+        if cfg.get("fit_to_data"):
+            chosen |= recipe_options(cfg, given, split, device, spec, from_scratch=not (start or transfer))
+        chosen = {key: value for key, value in chosen.items() if key not in given}
+        if backbone:
+            chosen = {key: value for key, value in chosen.items() if not key.startswith("model.backbone.")}
+            chosen |= backbone_options(cfg, {**chosen, **given}, backbone, device)
+        cfg.merge_from_dict({key: plain(value) for key, value in chosen.items()})
+        options |= chosen
+    if start and (
+        cfg.get("fit_to_data") or load_weights(start).spec.architecture["backbone"]["type"] == "TimmBackbone"
+    ):
+        follow_weights(cfg, options, start)
+    return options
+
+
+def recipe_options(
+    cfg: Config,
+    given: Mapping[str, Any],
+    split: Split,
+    device: torch.device,
+    start: ModelSpec | None = None,
+    *,
+    from_scratch: bool,
+) -> dict[str, Any]:
+    """The fast recipe's choices. `given` are the user's own options, dotted."""
+    objects = len(Objects.of(split).labels)
+    if not objects:
         return {}  # building the training set refuses such data
-    given = dotted(given)
-    chosen: dict[str, Any] = {
-        SIZE: cfg.model.size if SIZE in given else choose_size(split, cfg.fit_to_data.object_pixels)
-    }
-    side = chosen[SIZE]
+    cores = get_world_size() * (_CORES_PER_GPU if device.type == "cuda" else torch.get_num_threads())
+    core_minutes = min(all_gather_object(cores)) * (cfg.train_cfg.get("minutes") or 0)
+    known = start is not None and _knows(start, split)
+    size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
+    chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
+    side = size
     if crops := cfg.train_dataloader.dataset.get("crops"):
-        side = chosen[SIDE] = crops.side if SIDE in given else choose_side(split, chosen[SIZE], crops.side)
-        native = int(np.median(split.shapes.max(1)))
-        if native > chosen[SIZE] * max(crops.get("zoom", Cropping.zoom)):
-            chosen["model.source_size"] = native
+        side = chosen[SIDE] = crops.side if SIDE in given else scaling.choose_side(split, size, scale, crops.side)
+        if scale.gsd:  # seen from straight above, at a scale that prediction will match
+            chosen |= dotted(plain(cfg.fit_to_data.get("map_crops", {})), f"{CROPS}.")
     chosen[BATCH] = given.get(BATCH) or min(
         all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
     )
-    narrow = from_scratch and device.type == "cpu" and not _shapes_network(given)
+    if known:  # few labels can only adjust what many have taught
+        share = float(np.clip(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 0.05, 1))
+        chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")
+    narrow = (
+        from_scratch and device.type == "cpu" and core_minutes < _NARROW_CORE_MINUTES and not _shapes_network(given)
+    )
     logger.info(
-        "The recipe: images at %d px, crops of %d px, batch %d%s.",
-        chosen[SIZE],
+        "The recipe: images at %s, crops of %d px, batch %d, rate %g%s.",
+        f"{scale.gsd:.3g} m per pixel" if scale.gsd else f"{size} px" if scale.frames else f"{scale.zoom:.3g} x",
         side,
         chosen[BATCH],
+        given.get(RATE) or chosen.get(RATE) or cfg.optim_wrapper.optimizer.lr,
         ", and the narrow network, which learns sooner on a CPU" if narrow else "",
     )
-    if narrow:
-        chosen |= dotted(plain(cfg.fit_to_data.cpu_network), "model.")
-    return {key: value for key, value in chosen.items() if key not in given}
+    return chosen | (dotted(plain(cfg.fit_to_data.cpu_network), "model.") if narrow else {})
 
 
 def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> None:
@@ -80,6 +142,36 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
 
 
+def _knows(start: ModelSpec, split: Split) -> bool:
+    """Whether the weights have learned every class that has objects here."""
+    present = {normalise_name(split.classes[label]) for label in np.unique(Objects.of(split).labels)}
+    return start.geometry == split.geometry and present <= set(map(normalise_name, start.classes))
+
+
+def _choose_scale(
+    cfg: Config, given: Mapping[str, Any], split: Split, core_minutes: float, start: ModelSpec | None
+) -> tuple[int, scaling.TrainingScale]:
+    """Weights that know the classes keep their scale, where it can be told what that is for this data."""
+    native, mosaic = scaling.typical_side(split), scaling.is_mosaic(split)
+    zoom = given.get(f"{SCALE}.zoom")
+    if zoom is None and SIZE in given and not mosaic:
+        return cfg.model.size, scaling.measure_scale(split, cfg.model.size)
+    if zoom is None and start and (theirs := start.preprocessing.scale):
+        ours = scaling.measure_scale(split, TILE)
+        if ours.gsd and theirs.gsd:
+            zoom = min(ours.zoom * ours.gsd / theirs.gsd, scaling.MAX_ENLARGEMENT)
+        elif ours.frames and theirs.frames:
+            zoom = min(start.preprocessing.size / native, scaling.MAX_ENLARGEMENT)
+    pixels = cfg.fit_to_data.object_pixels
+    pixels = (pixels, pixels) if isinstance(pixels, int | float) else pixels
+    zoom = zoom or scaling.choose_zoom(split, pixels, core_minutes * _PIXELS_PER_CORE_MINUTE)
+    if mosaic or zoom * native > scaling.GREATEST_SIZE or f"{SCALE}.zoom" in given:
+        size = cfg.model.size if SIZE in given else TILE
+        return size, scaling.measure_scale(split, size, zoom)
+    size = scaling.rounded(zoom * native)
+    return size, scaling.measure_scale(split, size)
+
+
 def _shapes_network(given: Mapping[str, Any]) -> bool:
     return any(key.startswith(("model.backbone", "model.neck")) for key in given)
 
@@ -92,3 +184,10 @@ def _choose_batch(on_cpu: int, side: int, device: torch.device) -> int:
     while batch > 2 and batch * side**2 * _BYTES_PER_PIXEL > free / 2:
         batch //= 2
     return batch
+
+
+def fitted_options(
+    cfg: Config, given: Mapping[str, Any], split: Split, device: torch.device, *, from_scratch: bool
+) -> dict[str, Any]:
+    chosen = recipe_options(cfg, dotted(given), split, device, from_scratch=from_scratch)
+    return {key: value for key, value in chosen.items() if key not in dotted(given)}

@@ -14,11 +14,11 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
-from rasterio.warp import transform
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES, MAX_COORDINATE
 from sora_det.common.reading import open_file, read_file
+from sora_det.media import georeference
 
 # GDAL picks its driver by content, and some drivers follow addresses. These openings fit no such driver.
 _MAGIC = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
@@ -45,12 +45,7 @@ class VectorLayer:
 
     def to_crs(self, crs: CRS) -> VectorLayer:
         """A layer that names no CRS is taken to be in this one."""
-        try:
-            return replace(self, geometries=reproject(self.geometries, self.crs or crs, crs), crs=crs)
-        except Exception as error:  # rasterio raises GDAL's private error classes
-            raise UserError(
-                f"{self.path}: cannot be taken from its CRS to the raster's ({error}). Check the layer's CRS."
-            ) from error
+        return replace(self, geometries=reproject(self.geometries, self.crs or crs, crs), crs=crs)
 
 
 class _Feature(msgspec.Struct):
@@ -91,9 +86,10 @@ def read_layer(path: str | Path, crs: CRS | None = None) -> VectorLayer:
 
 
 def reproject(geometries: Any, source: CRS, target: CRS) -> Any:
+    """What has no place in `target` goes far outside any raster."""
     if source is target or source == target:
         return geometries
-    return shapely.transform(geometries, lambda xy: np.array(transform(source, target, *xy.T)).T if len(xy) else xy)
+    return shapely.transform(geometries, lambda xy: np.nan_to_num(georeference.reproject(xy, source, target), nan=1e12))
 
 
 def _read_geojson(path: str) -> VectorLayer:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sora_det.models.blocks import ELAN, GCHG, HGBlock, PRepConvBlock
 from sora_det.models.layers import ADown, Conv, upsample
+from sora_det.models.own_parts import registered
 from sora_det.models.scales import Scale, get_scale
 
 CHAIN_BLOCKS: dict[str, Callable[[int, int, int], nn.Module]] = {
@@ -74,7 +75,7 @@ class SORABackbone(nn.Module):
         self.out_channels = (c2, *deep)
         self.stages = Stages(
             [Conv(in_channels, stem, 3, 2), Conv(stem, c2, 3, 2), *map(ADown, self.out_channels, deep)],
-            [nn.Identity(), ELAN(c2, c2, c2, 0), *(PRepConvBlock(c, c, depth) for c in deep)],
+            [nn.Identity(), ELAN(c2, c2, c2, 0), *(registered(PRepConvBlock)(c, c, depth) for c in deep)],
         )
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from sora_det.models.blocks import PRepConvBlock
 from sora_det.models.layers import ADown, Conv, upsample
 from sora_det.models.meta_device import on_default_device, only_parameters_on_meta
+from sora_det.models.own_parts import registered
 
 STRIDES = (4, 8, 16, 32)
 
@@ -51,7 +52,7 @@ class TimmBackbone(nn.Module):
             if stride not in self._taken:
                 widths[stride] = width = _OWN_WIDTHS[stride]
                 stem = [Conv(before, 32, 3, 2), Conv(32, width, 3, 2)] if stride == 4 else [ADown(before, width)]
-                self.stages[str(stride)] = nn.Sequential(*stem, PRepConvBlock(width, width, 1))
+                self.stages[str(stride)] = nn.Sequential(*stem, registered(PRepConvBlock)(width, width, 1))
                 if stride < finest:
                     self.lateral[str(stride)] = Conv(widths[finest], width)
             before = widths[stride]

@@ -18,11 +18,15 @@ MAX_PAIRS = 1 << 20
 
 
 class GroundTruth(NamedTuple):
-    """One image's float32 `(N, 4)` boxes, int64 `(N,)` labels and `(M, 4)` ignored regions, xyxy in input pixels."""
+    """One image's float32 `(N, 4)` boxes, int64 `(N,)` labels and `(M, 4)` ignored regions, xyxy in input pixels.
+
+    `known` is bool `(C,)`, the classes that it was labelled for; None for all. A batch has it throughout or not at all.
+    """
 
     boxes: np.ndarray
     labels: np.ndarray
     ignored: np.ndarray
+    known: np.ndarray | None = None
 
 
 class Chunk(NamedTuple):
@@ -42,6 +46,7 @@ class Targets(NamedTuple):
         cells: int64 `(N, L, 4)`. Each box's candidates on each level: the index of the first among the batch's
             B * A anchors, the level's row length, the rectangle's row length, and the number of cells.
         background: bool `(B * A,)`, False inside ignored regions.
+        known: bool `(B, C)`, False for a class that an image was not labelled for; `(B, 1)` if there is none.
         chunks: groups of boxes to assign one after another; usually one.
     """
 
@@ -49,15 +54,16 @@ class Targets(NamedTuple):
     labels: Tensor
     cells: Tensor
     background: Tensor
+    known: Tensor
     chunks: tuple[Chunk, ...]
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.boxes, self.labels, self.cells, self.background
+        return self.boxes, self.labels, self.cells, self.background, self.known
 
     def to(self, device: torch.device) -> Targets:
-        boxes, labels, cells, background = (tensor.to(device, non_blocking=True) for tensor in self.tensors)
-        return Targets(boxes, labels, cells, background, self.chunks)
+        boxes, labels, cells, background, known = (tensor.to(device, non_blocking=True) for tensor in self.tensors)
+        return Targets(boxes, labels, cells, background, known, self.chunks)
 
     def padded(self, boxes: int, pairs: int) -> Targets:
         """The same targets with room for `boxes` boxes and `pairs` pairs, as a captured graph needs."""
@@ -66,7 +72,8 @@ class Targets(NamedTuple):
             return torch.cat([tensor, tensor.new_zeros(boxes - len(tensor), *tensor.shape[1:])])
 
         assert pairs >= sum(chunk.pairs for chunk in self.chunks)
-        return Targets(pad(self.boxes), pad(self.labels), pad(self.cells), self.background, (Chunk(0, boxes, pairs),))
+        chunks = (Chunk(0, boxes, pairs),)
+        return self._replace(boxes=pad(self.boxes), labels=pad(self.labels), cells=pad(self.cells), chunks=chunks)
 
 
 def make_targets(
@@ -103,6 +110,7 @@ def make_targets(
         torch.from_numpy(labels),
         torch.from_numpy(cells),
         torch.from_numpy(background.ravel()),
+        torch.from_numpy(np.array([[True] if each.known is None else each.known for each in ground_truths])),
         _chunks(cells[..., 3].sum(1), max_pairs),
     )
 

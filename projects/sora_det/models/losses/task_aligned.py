@@ -30,7 +30,8 @@ class TaskAlignedLoss(nn.Module):
         class_logits = predictions.class_logits.flatten(0, 1).float()
         counted = targets.background | (weights.new_zeros(batch * per_image).scatter_add_(0, index, weights) > 0)
         positives = class_logits.flatten().index_select(0, index * classes + labels)
-        class_loss = (F.softplus(class_logits) * counted[:, None]).sum() - (positives * weights).sum()
+        counted = (counted.view(batch, per_image, 1) & targets.known[:, None]).flatten(0, 1)
+        class_loss = (F.softplus(class_logits) * counted).sum() - (positives * weights).sum()
 
         box_logits = predictions.box_logits.flatten(0, 1).index_select(0, index).float()
         anchors = predictions.anchors.index_select(0, index % per_image)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sora_det.models.attention import AdaptiveSimAM, SimAM, TransformerBlock
 from sora_det.models.blocks import ELAN, PRepConvBlock
 from sora_det.models.layers import SPPELAN, ADown, Conv, upsample
+from sora_det.models.own_parts import registered
 from sora_det.models.scales import get_scale, node_widths
 
 
@@ -105,7 +106,9 @@ class SBFPN(Pyramid):
         nodes = node_widths(*widths)
 
         def block(name: str, joined: int) -> nn.Module:
-            return SPPELAN(joined, nodes[name]) if name == "s5" else PRepConvBlock(joined, nodes[name], depth)
+            return (
+                SPPELAN(joined, nodes[name]) if name == "s5" else registered(PRepConvBlock)(joined, nodes[name], depth)
+            )
 
         super().__init__(in_channels, nodes, block, ADown, widths[:3], p2=p2, skips=skips, shallow=shallow)
 
