@@ -53,7 +53,7 @@ def dense_loss(predictions, ground_truths, min_weight):
     for box_logits, class_logits, ground_truth in zip(
         predictions.box_logits, predictions.class_logits, ground_truths, strict=True
     ):
-        boxes, labels, ignored = map(torch.from_numpy, ground_truth)
+        boxes, labels, ignored = map(torch.from_numpy, ground_truth[:3])
         bins = box_logits.reshape(-1, 4, 16)
         left, top, right, bottom = (bins.softmax(2) @ torch.arange(16.0) * anchors[:, 2:]).T
         x, y, stride = anchors.T
