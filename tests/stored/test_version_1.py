@@ -26,7 +26,7 @@ def stored(tmp_path_factory):
 
 def assert_finds(expected, folder, weights, **options):
     """Each clear box has a twin on the other side. Another CPU may round a score across the threshold."""
-    detector = Detector(folder / weights, precision="float32", device="cpu", conf=0.05, **options)
+    detector = Detector.for_scoring(folder / weights, precision="float32", device="cpu", conf=0.05, **options)
     found = detector(folder / "data/images/val/0000.jpg")
     boxes, scores, names = (np.array(expected[key]) for key in ("boxes", "scores", "names"))
     twins = np.abs(boxes[:, None] - found.boxes).max(axis=2) < 0.05

@@ -30,10 +30,12 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(facts))
         return
-    print(f"Parameters  {facts['params_train']:,} as trained, {facts['params_fused']:,} fused")
-    if facts["params_with_auxiliary"] != facts["params_train"]:
+    trained = f"{facts['params_train']:,} as trained, " if "params_train" in facts else ""
+    print(f"Parameters  {trained}{facts['params_fused']:,} fused")
+    if facts.get("params_with_auxiliary") != facts.get("params_train"):
         print(f"            {facts['params_with_auxiliary']:,} with the branch that only training runs")
-    print(f"GFLOPs      {facts['gflops']:.1f} fused, at 640 x 640")
+    if "gflops" in facts:
+        print(f"GFLOPs      {facts['gflops']:.1f} fused, at 640 x 640")
     ground = f", at {facts['gsd']:.3g} m per pixel" if facts["gsd"] else ""
     print(f"Input       {facts['size']} px on the long side{ground}; {', '.join(map(one_line, facts['bands']))}")
     print(f"Classes     {', '.join(map(one_line, facts['classes']))}{', as points' * (facts['geometry'] == 'point')}")

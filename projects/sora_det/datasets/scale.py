@@ -31,7 +31,6 @@ class TrainingScale(NamedTuple):
     zoom: float
     gsd: float | None = None
     object_sides: Sequence[float] = ()
-    spread: float = 1
 
 
 class _Scale(Protocol):

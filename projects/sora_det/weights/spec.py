@@ -47,14 +47,12 @@ class Scale(msgspec.Struct, frozen=True):
         zoom: input pixels per pixel of a typical training image.
         gsd: metres per input pixel, where the data tells.
         object_sides: each class's median root of area, in input pixels; 0 for a class without objects.
-        spread: the factor by which the training images' own GSDs lie around `gsd`; 1 if each was resized to it.
     """
 
     frames: bool
     zoom: Positive
     gsd: Positive | None = None
     object_sides: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
-    spread: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1
 
 
 class Preprocessing(msgspec.Struct, frozen=True):
