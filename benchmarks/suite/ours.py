@@ -84,6 +84,7 @@ def steady(
     """Iterations in the middle of a training, with an optimiser step for every `step` images."""
     options |= {"model.size": size, "train_dataloader.batch_size": batch, "optim_wrapper.images_per_step": step}
     options |= {"train_cfg.val_interval": 1000, "default_hooks.param_scheduler.warmup_epochs": 0, "work_dir": "run"}
+    options["model.classes"] = open_dataset(data).classes
     cfg, hook = load_config(config, options), Hook()
     hook.after_train_iter = Iterations(warmup, timed, batch)
     set_data(cfg, data)

@@ -143,7 +143,7 @@ def write_test_outputs(
     facts = {"Weights": ", ".join(str(member.path) for member in members), "Command": command or ""}
     if scores is not None:
         sizes = [measure_model(member) for member in members]
-        extra = {key: sum(size[key] for size in sizes) for key in sizes[0]}
+        extra = {key: sum(size[key] for size in sizes) for key in sizes[0] if all(key in size for size in sizes)}
         facts["Input"] = f"{detector.size} px"
         if (latency := _latency(detector.with_conf(DEFAULT_CONF), split)) is not None:
             facts["Latency"] = f"{latency:.1f} ms on {detector.device}"
