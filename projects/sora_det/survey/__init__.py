@@ -1,0 +1,1 @@
+"""From a flight's photos to each object once: aligning the photos, merging sightings, and reviewing the result."""
