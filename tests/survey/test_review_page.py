@@ -102,9 +102,10 @@ def test_reviewing_a_survey(show, tmp_path):
     ]  # fmt: skip
     assert features[1]["geometry"]["coordinates"] == [8.5, 47.3002] and features[2]["geometry"] is None
     saved(page, "#save-labels", tmp_path / "downloads" / "labels.json")
+    dataset = open_dataset(tmp_path / "downloads" / "labels.json")
     taught = {
         path: (split.objects(i)[0][:, 0].tolist(), split.objects(i)[1].tolist(), split.ignored(i)[:, 0].tolist())
-        for split in open_dataset(tmp_path / "downloads" / "labels.json").splits.values()
+        for split in map(dataset.split, dataset.split_names)
         for i, path in enumerate(split.paths)
     }
     assert taught == {str(pictures[0].path): ([10, 170], [0, 1], [250]), str(pictures[1].path): ([130], [0], [200])}

@@ -62,7 +62,9 @@ def test_files_without_telemetry(tmp_path):
 
 
 def test_a_subtitle_track(tmp_path):
-    (tmp_path / "other.srt").write_text(srt("GPS (8.500001, 47.300001, 17), H 30.0m", "GPS (8.500003, 47.3, 17), H 40.0m"))
+    (tmp_path / "other.srt").write_text(
+        srt("GPS (8.500001, 47.300001, 17), H 30.0m", "GPS (8.500003, 47.3, 17), H 40.0m")
+    )
     with av.open(tmp_path / "other.srt") as subtitles, av.open(tmp_path / "a.mkv", "w") as video:
         frames = video.add_stream("mpeg4", Fraction(1), width=16, height=16)
         track = video.add_stream_from_template(subtitles.streams[0])

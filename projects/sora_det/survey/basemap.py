@@ -128,7 +128,9 @@ class Basemap:
         native = sum(math.prod(self._pictures[index].shape) for index in group)
         step = max(math.sqrt(extent.prod() / min(allowed, 2 * native)), float(extent.max()) / _MAX_SIDE)
         width, height = np.ceil(extent / step).astype(int)
-        return Tile(origin, step, np.full((height, width, 3), _BACKGROUND, np.uint8), np.zeros((height, width), np.uint8))
+        return Tile(
+            origin, step, np.full((height, width, 3), _BACKGROUND, np.uint8), np.zeros((height, width), np.uint8)
+        )
 
 
 def _contact_sheet(shapes: dict[int, tuple[int, int]]) -> dict[int, np.ndarray]:

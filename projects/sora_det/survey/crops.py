@@ -48,7 +48,7 @@ def cut_crops(pixels: np.ndarray | WindowReader, boxes: np.ndarray, cell: int) -
 def shrink(pixels: np.ndarray | WindowReader, shape: tuple[int, int]) -> np.ndarray | None:
     """A whole picture at `shape`, or None if all of it is nodata."""
     if not isinstance(pixels, np.ndarray):
-        whole = read_window(pixels, Window(0, 0, *pixels.shape, shape[1] / pixels.shape[1]))
+        whole = read_window(pixels, Window(0, 0, *pixels.shape, shape))
         return None if whole is None else resize(whole, shape)
     return resize(pixels, shape)
 
