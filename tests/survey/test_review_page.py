@@ -8,6 +8,7 @@ from PIL import Image
 from sora_det.common.errors import UserError
 from sora_det.datasets.dataset import open_dataset
 from sora_det.geometry.detections import Detections
+from sora_det.inference.inputs import as_reader
 from sora_det.media.images import read_image
 from sora_det.survey.crops import cut_crops
 from sora_det.survey.review import Picture, ReviewObjects, review_page
@@ -143,5 +144,5 @@ def test_a_picture_that_is_gone_and_a_job_without_objects(show, tmp_path):
 def test_a_crop_at_the_edge_stays_centred():
     image = np.full((60, 60, 3), 200, np.uint8)
     image[:4, :4] = 255
-    crop = cut_crops(image, np.array([[0.0, 0, 4, 4]]), 48)[0, ..., 0]
+    crop = cut_crops(as_reader(image), np.array([[0.0, 0, 4, 4]]), 48)[0, ..., 0]
     assert (crop[22:26, 22:26] == 255).all() and (crop[:22] == 32).all() and (crop[26:, 26:] == 200).all()

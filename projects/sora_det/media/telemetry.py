@@ -116,7 +116,7 @@ def _track_cues(video: Path) -> Iterator[tuple[float, str]]:
     """Up to any damage, which is for the decoder of the frames to report."""
     import av
 
-    from sora_det.media.video import _open as open_container
+    from sora_det.media.video import open_container
 
     with suppress(av.FFmpegError, UserError), open_container(str(video)) as container:
         for stream in container.streams.subtitles[:1]:

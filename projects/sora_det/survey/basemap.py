@@ -62,7 +62,7 @@ class Basemap:
     def shows(self, index: int) -> bool:
         return index in self._quads
 
-    def thumbnail(self, index: int, pixels: np.ndarray | WindowReader) -> np.ndarray | None:
+    def thumbnail(self, index: int, pixels: WindowReader) -> np.ndarray | None:
         """A picture at about the size at which it is drawn. Any thread may call this."""
         if not self.shows(index):
             return None

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from sora_det.geometry.resize import resize
-from sora_det.inference.inputs import as_reader, read_window
+from sora_det.inference.inputs import read_window
 from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.windows import WindowReader
 
@@ -29,9 +29,9 @@ def crop_sides(boxes: np.ndarray) -> np.ndarray:
     return np.clip((boxes[:, 2:] - boxes[:, :2]).max(axis=1) * _CONTEXT, _MIN_SIDE, _MAX_SIDE).astype(int)
 
 
-def cut_crops(pixels: np.ndarray | WindowReader, boxes: np.ndarray, cell: int) -> np.ndarray:
+def cut_crops(reader: WindowReader, boxes: np.ndarray, cell: int) -> np.ndarray:
     """uint8 `(N, cell, cell, 3)`. What lies outside the picture is dark."""
-    reader, sides = as_reader(pixels), crop_sides(boxes)
+    sides = crop_sides(boxes)
     starts = np.rint((boxes[:, :2] + boxes[:, 2:] - sides[:, None]) / 2).astype(int)
     crops = np.empty((len(boxes), cell, cell, 3), np.uint8)
     for row in np.argsort(starts[:, 1]):  # a raster is cheapest to read from top to bottom
@@ -45,12 +45,10 @@ def cut_crops(pixels: np.ndarray | WindowReader, boxes: np.ndarray, cell: int) -
     return crops
 
 
-def shrink(pixels: np.ndarray | WindowReader, shape: tuple[int, int]) -> np.ndarray | None:
+def shrink(reader: WindowReader, shape: tuple[int, int]) -> np.ndarray | None:
     """A whole picture at `shape`, or None if all of it is nodata."""
-    if not isinstance(pixels, np.ndarray):
-        whole = read_window(pixels, Window(0, 0, *pixels.shape, shape))
-        return None if whole is None else resize(whole, shape)
-    return resize(pixels, shape)
+    whole = read_window(reader, Window(0, 0, *reader.shape, shape))
+    return None if whole is None else resize(whole, shape)
 
 
 def sheets(crops: Iterator[np.ndarray], cell: int) -> Iterator[np.ndarray]:

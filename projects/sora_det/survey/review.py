@@ -17,6 +17,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.pipeline import ordered_map
 from sora_det.common.progress import progress
 from sora_det.geometry.detections import Detections, concatenate
+from sora_det.inference.inputs import as_reader
 from sora_det.inference.tiling.windows import WindowReader
 from sora_det.media.locations import printable
 from sora_det.outputs.journal import digest, stamp
@@ -85,7 +86,7 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
     classes = pictures[0].detections.classes if pictures else ()
     detections = concatenate([picture.detections for picture in pictures], classes)
     counts = [len(picture.detections) for picture in pictures]
-    sources = np.repeat(np.arange(len(pictures)), counts)
+    sources = np.repeat(np.arange(len(pictures)), np.array(counts, int))
     objects = objects or _one_each(pictures, detections)
     shown = np.argsort(-objects.scores, kind="stable")[:MAX_OBJECTS]
     ranks = np.full(len(objects.scores), -1)
@@ -100,7 +101,7 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
         index, boxes = job
         if len(boxes) or basemap.shows(index):
             try:
-                pixels = pictures[index].open()
+                pixels = as_reader(pictures[index].open())
                 return cut_crops(pixels, boxes, cell), basemap.thumbnail(index, pixels)
             except UserError as error:
                 _log.warning("The review page has no crops of %s", error)
@@ -128,7 +129,7 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
         "title": printable(title),
         "classes": [printable(name) for name in classes],
         "colours": ["#{:02x}{:02x}{:02x}".format(*class_colour(label)) for label in range(len(classes))],
-        "points": any(getattr(picture.detections, "geometry", "box") == "point" for picture in pictures),
+        "points": detections.geometry == "point",
         "total": len(ranks),
         "sheetSide": SHEET_SIDE,
         "map": basemap.describe(),
