@@ -9,7 +9,7 @@ from sora_det.geometry.nms import Pairs, survivors
 
 SAME_OBJECT_OVERLAP = 0.7
 """Boxes that overlap more show one object, whatever their classes. A rider and a motorbike overlap less."""
-NESTED_COVERAGE = 0.85
+NESTED_COVERAGE = 0.75
 """Of two boxes of one class, a box with more than this share inside the other is a part of the same object."""
 
 
