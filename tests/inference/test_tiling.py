@@ -10,7 +10,7 @@ from helpers.painted import ShapeFinder, assert_boxes, assert_same, colour, pain
 from sora_det import Detections, Detector, UserError
 from sora_det.inference import detector as detector_module
 from sora_det.inference import inputs as pixels
-from sora_det.inference.scale import ScaleRule
+from sora_det.inference.scale import ScaleRule, SourceFacts
 from sora_det.inference.tiling.grid import MAX_TILE, plan_windows
 from sora_det.inference.tiling.merging import Merger
 from sora_det.weights.spec import Preprocessing
@@ -59,7 +59,7 @@ def test_tiles_of_one_shape_cover_the_image_and_overlap(seed):
     ],
 )
 def test_tiling_starts_where_shrinking_would_lose_objects(shape, size, tiles):
-    windows = ScaleRule(Preprocessing(size)).plan(shape, None, "").windows
+    windows = ScaleRule(Preprocessing(size)).plan(SourceFacts(shape)).windows
     assert (len(windows) > 1) == bool(tiles)
     if tiles:
         assert len(windows) == tiles + 1
@@ -79,7 +79,7 @@ def test_automatic_tiles_show_objects_no_larger_than_training_did():
     boxes = [[400, 200, 480, 280], [1200, 800, 1320, 840]]
     assert_boxes(Detector(finder)(paint((1080, 1920), boxes)), boxes)
     assert finder.passes == [(1, (270, 480))]
-    windows = ScaleRule(finder.spec.preprocessing).plan((9000, 12000), None, "").windows
+    windows = ScaleRule(finder.spec.preprocessing).plan(SourceFacts((9000, 12000))).windows
     assert len(windows) > 2 and all(w.scale == pytest.approx(1 / 4, abs=0.001) for w in windows if not w.overview)
 
 

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
@@ -20,14 +21,17 @@ from sora_det.inference.ensemble import check_members, relative_zoom, stored_thr
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.fusion import joint_classes
 from sora_det.inference.inputs import ImageInput, as_reader, as_readers, read_window
-from sora_det.inference.options import checked_conf, checked_gsd, checked_range, checked_tile, class_mask, whole_number
+from sora_det.inference.options import checked_conf, checked_gsd, checked_tile, class_mask, whole_number
 from sora_det.inference.runtimes.loading import Runtime, WeightsSource, open_runtimes
-from sora_det.inference.scale import Plan, ScaleRule
+from sora_det.inference.scale import Plan, ScaleRule, SourceFacts
 from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.merging import Merger
 from sora_det.inference.tiling.windows import Band, WindowReader
+from sora_det.inference.trial import MIN_SCORE as TRIAL_SCORE
+from sora_det.inference.trial import Trial
 from sora_det.inference.tta import MultiView
-from sora_det.weights.spec import RGB, ModelSpec
+from sora_det.media.radiometry import given_range
+from sora_det.weights.spec import RGB, ModelSpec, Scale
 
 if TYPE_CHECKING:
     from sora_det.models.detectors.network import Network
@@ -112,7 +116,8 @@ class Detector:
         self._batch = whole_number("batch", batch, 1, MAX_BATCH)
         self._max_detections = whole_number("max_detections", max_detections, 1, MAX_DETECTIONS)
         self._conf = SCORING_CONF if scoring and conf is None else checked_conf(conf)
-        self._gsd, value_range = checked_gsd(gsd), checked_range(value_range)
+        self._gsd = checked_gsd(gsd)
+        value_range = None if value_range is None else given_range(value_range)
 
         runtimes = open_runtimes(weights, device, precision, runtime)
         specs = [each.spec for each in runtimes]
@@ -216,7 +221,8 @@ class Detector:
         if isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable):
             raise UserError(f"stream takes several sources, not a {type(sources).__name__}. Put it in a list.")
         detector = self._with(conf, classes, gsd)
-        readers = as_readers(sources, decoders=1 if self.device == "cpu" else min(os.cpu_count() or 1, 8))
+        decoders = 1 if self.device == "cpu" else min(os.cpu_count() or 1, 8)
+        readers = as_readers(sources, decoders, self.bands, self.value_range)
         return detector._images(detector._stream_jobs(readers, FRAMES_PER_TRIAL if video else 1))
 
     def scan(self, source: ImageInput, start: int = 0) -> Iterator[Band]:
@@ -227,7 +233,7 @@ class Detector:
         """
         if self._max_detections:
             raise UserError("max_detections: a scan gives boxes before it has seen them all. Leave the limit out.")
-        reader = as_reader(source)
+        reader = as_reader(source, self.bands, self.value_range)
         plan = self._plan(reader)
         tops = sorted({window.top for window in plan.windows})
         if not 0 <= start <= len(tops):
@@ -251,7 +257,19 @@ class Detector:
         gsd, reason = getattr(reader, "gsd", None), getattr(reader, "gsd_reason", None) or "from the source"
         if self._gsd is not None:
             gsd, reason = self._gsd, "as given"
-        return self._rule.plan(reader.shape, gsd, reason)
+        source = SourceFacts(reader.shape, gsd, reason, getattr(reader, "georeference", None) is not None)
+        trained = self.spec.preprocessing.scale
+        # The boxes of points have one size, whatever the object's.
+        if trained is None or self.spec.geometry == "point" or not _has_sides(trained, self.spec.classes):
+            return self._rule.plan(source)
+        return self._rule.plan(source, Trial(trained, reader.shape, partial(self._try_window, reader)).zoom)
+
+    def _try_window(self, reader: WindowReader, window: Window) -> Detections | None:
+        """One plain pass of the lead network, which no option changes."""
+        if (pixels := read_window(reader, window, len(self.bands))) is None:
+            return None
+        [found] = MultiView([(self._lead, 1)], self.spec.classes).detect([pixels], window.shape, TRIAL_SCORE, None)
+        return rescale(one_per_object(found), pixels.shape[:2], (window.height, window.width))
 
     def _stream_jobs(self, readers: Iterable[WindowReader], sources_per_plan: int) -> Iterator[_Job]:
         planned = None
@@ -262,7 +280,8 @@ class Detector:
 
     def _jobs(self, reader: WindowReader, plan: Plan, skip_above: float = 0) -> Iterator[_Job]:
         for place, window in enumerate(plan.windows):
-            yield _Job(plan, place, read_window(reader, window) if window.top + window.height > skip_above else None)
+            skipped = window.top + window.height <= skip_above
+            yield _Job(plan, place, None if skipped else read_window(reader, window, len(self.bands)))
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []
@@ -311,6 +330,10 @@ class Detector:
             return None
         frames = math.prod(window.shape) / max(self.size, self.spec.preprocessing.size) ** 2
         return self._max_detections or math.ceil(self.spec.max_detections * max(frames, 1))
+
+
+def _has_sides(trained: Scale, classes: tuple[str, ...]) -> bool:
+    return len(trained.object_sides) == len(classes) and any(trained.object_sides)
 
 
 def _batch_key(job: _Job) -> object:

@@ -9,8 +9,10 @@ from sora_det.geometry.nms import Pairs, survivors
 
 SAME_OBJECT_OVERLAP = 0.7
 """Boxes that overlap more show one object, whatever their classes. A rider and a motorbike overlap less."""
-NESTED_COVERAGE = 0.75
-"""Of two boxes of one class, a box with more than this share inside the other is a part of the same object."""
+NESTED_COVERAGE = 0.95
+"""So do two of one class, if more than this share of one lies inside the other. Parked cars, seen aslant, come near."""
+PART_COVERAGE, PART_AREA = 0.75, 0.4
+"""That share is enough for a box with less than this share of the other's area, which is no neighbour but a part."""
 
 
 def one_per_object(detections: Detections) -> Detections:
@@ -26,6 +28,8 @@ def duplicate_pairs(detections: Detections) -> Pairs:
     """Indices `first < second` of every two detections that show one object."""
     kind, boxes, labels = detections.kind, detections.boxes, detections.labels
     first, second = kind.pairs(boxes, labels)
-    nested = kind.coverage(boxes[first], boxes[second]) > NESTED_COVERAGE
+    sides = kind.sides(boxes)
+    is_part = np.minimum(sides[first], sides[second]) ** 2 < PART_AREA * np.maximum(sides[first], sides[second]) ** 2
+    nested = kind.coverage(boxes[first], boxes[second]) > np.where(is_part, PART_COVERAGE, NESTED_COVERAGE)
     alike = kind.pairs(boxes, np.zeros_like(labels), SAME_OBJECT_OVERLAP)
     return np.concatenate([first[nested], alike[0]]), np.concatenate([second[nested], alike[1]])

@@ -40,15 +40,6 @@ def checked_gsd(gsd: float | None) -> float | None:
     return None if gsd is None else float(gsd)
 
 
-def checked_range(value_range: Iterable[float] | None) -> tuple[float, float] | None:
-    if value_range is None:
-        return None
-    values = list(value_range) if isinstance(value_range, Iterable) else []
-    if len(values) != 2 or not all(map(_is_number, values)) or values[0] >= values[1]:
-        raise UserError(f"value_range {value_range!r}: is not a range. Give a low and a higher value, as in (0, 3000).")
-    return float(values[0]), float(values[1])
-
-
 def class_mask(wanted: str | Iterable[str] | None, classes: tuple[str, ...]) -> np.ndarray:
     """bool `(C,)`: which of `classes` are named, in any letter case. None names them all."""
     if wanted is None:

@@ -14,13 +14,24 @@ from sora_det.weights.spec import Preprocessing, Scale
 
 MAX_ENLARGEMENT = 2.0
 """Beyond the weights' own. More adds no detail, and time grows with its square."""
+FRAME_SPREAD = 1.6
+"""The factor by which the GSDs of camera frames lie around their median: that of the quartiles in VisDrone."""
 SIZE_TOLERANCE = 1.6
 """An image whose long side is within this factor of a typical training image's is taken to be like those."""
 LARGEST_PHOTO = 12_000
 SMALLEST_FRAME = 640
 
-Trial = Callable[[list[float]], float | None]
-"""Given zooms that the source may need, the likeliest first: the zoom that its objects call for, or None."""
+Inference = Callable[[float | None], float | None]
+"""`Trial.zoom` for the source at hand."""
+
+
+class SourceFacts(NamedTuple):
+    """What is known of a source without looking at its pixels. `gsd_reason` says where the GSD is from."""
+
+    shape: Shape
+    gsd: float | None = None
+    gsd_reason: str = "as given"
+    georeferenced: bool = False
 
 
 class Plan(NamedTuple):
@@ -47,61 +58,54 @@ class ScaleRule:
     def long_side(self) -> int:
         return self.size or self.preprocessing.size
 
-    def plan(self, shape: Shape, gsd: float | None, gsd_reason: str, trial: Trial | None = None) -> Plan:
-        """`gsd_reason` says where the GSD is from. Without a `trial`, what would be inferred is assumed."""
+    def plan(self, source: SourceFacts, infer: Inference | None = None) -> Plan:
+        """Without `infer`, a photo is seen whole and anything else at the weights' usual zoom."""
         trained = self.preprocessing.scale
         if self.tile != "auto":
-            windows = plan_windows(shape, self.long_side, self.tile, self.size)
+            windows = plan_windows(source.shape, self.long_side, self.tile, self.size)
             reason = "seen whole, as asked" if self.tile == "off" else f"tiles of {self.tile} px, as asked"
         elif trained is None:
-            windows, reason = self._without_stored_scale(shape)
+            windows, reason = self._without_stored_scale(source.shape)
         else:
-            zoom, reason = self._zoom(trained, shape, gsd, gsd_reason, trial)
+            zoom, reason = self._zoom(trained, source, infer)
             zoom *= self.long_side / self.preprocessing.size
-            return Plan(SourceScale(zoom, gsd, reason), windows_at(shape, zoom, self.long_side))
-        return Plan(SourceScale(max(window.scale for window in windows), gsd, reason), windows)
+            return Plan(SourceScale(zoom, source.gsd, reason), windows_at(source.shape, zoom, self.long_side))
+        return Plan(SourceScale(max(window.scale for window in windows), source.gsd, reason), windows)
 
-    def _zoom(
-        self, trained: Scale, shape: Shape, gsd: float | None, gsd_reason: str, trial: Trial | None
-    ) -> tuple[float, str]:
+    def _zoom(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> tuple[float, str]:
         """The zoom at the weights' own size, and the reason for it."""
-        if gsd is None or trained.gsd is None:
-            return self._zoom_from_pixels(trained, shape, trial)
-        known = f"{_length(gsd)} per pixel ({gsd_reason}), and the weights were trained at {_length(trained.gsd)}"
-        exact = gsd / trained.gsd
-        # Enlarging costs time and adds no detail, so it stops where the range of trained sizes begins.
-        zoom = min(exact, max(trained.zoom, exact / getattr(trained, "spread", 1.0)))
-        most = MAX_ENLARGEMENT * max(trained.zoom, 1)
+        if source.gsd is None or trained.gsd is None:
+            return self._zoom_from_pixels(trained, source, infer)
+        known = f"{_length(source.gsd)} per pixel ({source.gsd_reason}), for weights trained at {_length(trained.gsd)}"
+        zoom, native = source.gsd / trained.gsd, max(trained.zoom, 1)
+        if trained.frames:  # enlarging adds no detail, so it stops where the range of trained sizes begins
+            zoom = min(zoom, max(native, zoom / FRAME_SPREAD))
+        most = MAX_ENLARGEMENT * native
         if zoom <= most:
             return zoom, known
         if zoom <= 2 * most:
             return most, f"{known}: so coarse that the smaller objects will be missed"
-        zoom, reason = self._zoom_from_pixels(trained, shape, trial)
+        zoom, reason = self._zoom_from_pixels(trained, source, infer)
         return zoom, f"{known}: too coarse to show their objects, if true; instead {reason}"
 
-    def _zoom_from_pixels(self, trained: Scale, shape: Shape, trial: Trial | None) -> tuple[float, str]:
-        as_frame = self.preprocessing.size / max(shape)
+    def _zoom_from_pixels(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> tuple[float, str]:
+        as_frame = self.preprocessing.size / max(source.shape)
         whole = as_frame, f"a frame, seen whole at {self.long_side} px as in training"
         usual = trained.zoom, "taken to have the resolution of the training images"
         ratio = trained.zoom / as_frame  # of its long side to a typical training image's
-        if not trained.frames:
-            if ratio <= SIZE_TOLERANCE or trial is None:
-                return usual
-            guesses = [trained.zoom]
-        elif trial is None:
-            return whole if max(shape) <= LARGEST_PHOTO else usual
-        elif ratio <= SIZE_TOLERANCE and self._is_frame(shape, ratio):
+        may_be_frame = trained.frames and not source.georeferenced and max(source.shape) <= LARGEST_PHOTO
+        if may_be_frame and (infer is None or self._is_ordinary_frame(source.shape, ratio)):
             return whole
-        elif ratio > 1 and max(shape) <= LARGEST_PHOTO and has_camera_aspect(shape):
-            guesses = [as_frame, trained.zoom]
-        else:
-            guesses = [trained.zoom]
-        zoom = trial(guesses)
+        if infer is None or (not trained.frames and ratio <= SIZE_TOLERANCE):
+            return usual
+        zoom = infer(as_frame if may_be_frame and ratio > 1 and has_camera_aspect(source.shape) else None)
         if zoom is None:
             return trained.zoom, f"{usual[1]}, since a trial found too little to go by"
         return zoom, "inferred from the sizes of the objects that a trial found"
 
-    def _is_frame(self, shape: Shape, ratio: float) -> bool:
+    def _is_ordinary_frame(self, shape: Shape, ratio: float) -> bool:
+        if ratio > SIZE_TOLERANCE:
+            return False
         if self.size is not None or math.isclose(ratio, 1, rel_tol=0.05):
             return True
         return has_camera_aspect(shape) and (max(shape) >= SMALLEST_FRAME or ratio >= 1 / SIZE_TOLERANCE)
