@@ -5,7 +5,7 @@ import numpy as np
 
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import resize
-from sora_det.weights.spec import ModelSpec, Preprocessing
+from sora_det.weights.spec import RGB, ModelSpec, Preprocessing
 
 BLUES = np.random.default_rng(0).permutation(256)
 
@@ -31,8 +31,10 @@ class ShapeFinder:
 
     device = "cpu"
 
-    def __init__(self, size=128, sides=(3, np.inf), classes=("shape",), streams=1, max_detections=500, noise=0.0):
-        self.spec = ModelSpec({}, classes, Preprocessing(size), max_detections=max_detections)
+    def __init__(
+        self, size=128, sides=(3, np.inf), classes=("shape",), streams=1, noise=0.0, scale=None, bands=RGB, **spec
+    ):
+        self.spec = ModelSpec({}, classes, Preprocessing(size, scale=scale, bands=bands), **spec)
         self.sides, self.streams, self.noise = sides, streams, noise
         self.passes = []
 

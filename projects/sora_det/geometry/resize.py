@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -47,17 +46,6 @@ def resize(image: np.ndarray, shape: Shape) -> np.ndarray:
     shrinking = max(shape) < max(image.shape[:2])
     resized = cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
     return resized.reshape(*shape, *image.shape[2:])  # OpenCV drops the axis of a single band
-
-
-@lru_cache(64)
-def area_taps(before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
-    """`(taps, after)` each: the rows that each output row covers, and by how much, in whole numbers of equal sum."""
-    window, row = (length // math.gcd(before, after) for length in (before, after))
-    starts = np.arange(after) * window
-    sources = starts // row + np.arange(window // row + 2)[:, None]
-    weights = (np.minimum((sources + 1) * row, starts + window) - np.maximum(sources * row, starts)).clip(min=0)
-    used = weights.any(1)
-    return sources[used].clip(max=before - 1), weights[used]
 
 
 def to_canvas(images: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
