@@ -40,10 +40,18 @@ class _Result(msgspec.Struct, gc=False):
     file_name: str | None = None
     category_id: int | None = None
     category_name: str | None = None
+    frame: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)] | None = None
+    track_id: Annotated[int, msgspec.Meta(gt=-(1 << 31), lt=1 << 31)] | None = None
 
 
 def read_coco(path: Path, split: Split) -> list[Detections]:
     """A COCO results list. `file_name` and `category_name` win over ids, which tools assign in different ways."""
+    detections, images, _ = read_coco_rows(path, split)
+    return _by_image(detections, images, len(split))
+
+
+def read_coco_rows(path: Path, split: Split) -> tuple[Detections, np.ndarray, list[_Result]]:
+    """All detections in the file's order, the image of each (or `ABSENT`), and the records themselves."""
     results = _parse_json(path)
     boxes_xywh = np.fromiter(chain.from_iterable([each.bbox for each in results]), np.float64).reshape(-1, 4)
     if len(results) > 1 and 0 < boxes_xywh.max() <= 1:
@@ -61,7 +69,7 @@ def read_coco(path: Path, split: Split) -> list[Detections]:
     if (by_stem := images_by_stem(split, keys)) is not None and (by_stem != images).any():
         images = check.choose_images(images, by_stem)
     check.check(images, image_ids=not all(name for _, name in keys), category_ids=bool(names))
-    return _by_image(detections, images, len(split))
+    return detections, images, results
 
 
 def read_visdrone(source: Path, files: Sequence[str], split: Split) -> list[Detections]:
