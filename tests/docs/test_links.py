@@ -39,3 +39,9 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_links_every_page():
     assert {(ROOT / page).resolve() for page in PAGES[1:]} <= {file for file, _ in links("README.md")}
+
+
+def test_the_tests_that_their_page_names_exist():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "tests/README.md").read_text())
+    sources = {file: path.read_text() for file, _ in named if (path := ROOT / "tests" / file).exists()}
+    assert named and not [(file, test) for file, test in named if f"def {test}(" not in sources.get(file, "")]
