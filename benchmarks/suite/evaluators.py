@@ -14,7 +14,7 @@ from suite.results import DETECTIONS
 _MODULES = {"pycocotools": ("pycocotools.coco", "pycocotools.cocoeval"), "hotcoco": ("hotcoco", "hotcoco")}
 _SCRIPT = (
     "import sys; from pycocotools.coco import COCO; from pycocotools.cocoeval import COCOeval; "
-    "truth = COCO(sys.argv[1]); scorer = COCOeval(truth, truth.loadRes(sys.argv[2]), 'bbox'); "
+    "coco = COCO(sys.argv[1]); scorer = COCOeval(coco, coco.loadRes(sys.argv[2]), 'bbox'); "
     f"scorer.params.maxDets = [1, 100, {DETECTIONS}]; scorer.evaluate(); scorer.accumulate()"
 )
 
@@ -23,7 +23,7 @@ def score(folder: Path, package: str = "pycocotools") -> Work:
     reading, scoring = map(import_module, _MODULES[package])
 
     def work() -> str:
-        annotations = reading.COCO(str(folder / "truth.json"))
+        annotations = reading.COCO(str(folder / "instances.json"))
         scorer = scoring.COCOeval(annotations, annotations.loadRes(str(folder / "results.json")), "bbox")
         scorer.params.maxDets = [1, 100, DETECTIONS]
         scorer.evaluate()
@@ -35,4 +35,4 @@ def score(folder: Path, package: str = "pycocotools") -> Work:
 
 
 def script(folder: Path) -> Work:
-    return command(sys.executable, "-c", _SCRIPT, folder / "truth.json", folder / "results.json")
+    return command(sys.executable, "-c", _SCRIPT, folder / "instances.json", folder / "results.json")

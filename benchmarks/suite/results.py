@@ -57,7 +57,7 @@ def coco_annotations(split: Split) -> dict:
 
 
 def write_coco(folder: Path, split: Split, predictions: Path) -> None:
-    """`truth.json` and `results.json`, as pycocotools takes them. The images' names are their numbers."""
+    """`instances.json` and `results.json`, as pycocotools takes them. The images' names are their numbers."""
     records = [each | {"image_id": int(each["image_id"])} for each in json.loads(predictions.read_bytes())]
     (folder / "results.json").write_text(json.dumps(records))
-    (folder / "truth.json").write_text(json.dumps(coco_annotations(split)))
+    (folder / "instances.json").write_text(json.dumps(coco_annotations(split)))

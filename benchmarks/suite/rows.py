@@ -192,7 +192,7 @@ def scoring() -> Iterator[Row]:
 
     def coco(scene: Scene, images: int, words: str = "COCO files to scores") -> tuple:
         folder = results(scene, images)
-        ours = job("ours.score", folder / "truth.json", folder / "results.json", max_detections=500)
+        ours = job("ours.score", folder / "instances.json", folder / "results.json", max_detections=500)
         return (
             f"{images} images of 500 detections, {words}",
             PYTHON,
@@ -210,7 +210,7 @@ def scoring() -> Iterator[Row]:
             f"score-{protocol}", f"500 images against 50, `{protocol}` protocol", PYTHON, large, smaller=(small, 10)
         )
     folder = results(USUAL, 50)
-    ours = job("ours.sora_det", "score", folder / "truth.json", folder / "results.json", "--max-detections", 500)
+    ours = job("ours.sora_det", "score", folder / "instances.json", folder / "results.json", "--max-detections", 500)
     yield Row("score-command", "as `score`", COMMAND, ours, "pycocotools", job("evaluators.script", folder))
 
     yield from pair(
@@ -387,7 +387,7 @@ def large() -> Iterator[Row]:
     yield from pair("raster", 1, lambda times: raster(round(10_000 * times**0.5)), factor=16)
     yield Row("raster-strips", *raster(10_000, strips=True))
     folder = job("inputs.results", FRAME.data(0, 548))
-    ours = job("ours.score", folder / "truth.json", folder / "results.json", max_detections=500)
+    ours = job("ours.score", folder / "instances.json", folder / "results.json", max_detections=500)
     for peer in ("pycocotools", "hotcoco"):
         words = "548 images of 500 detections, COCO files to scores"
         yield Row(f"split-{peer}", words, PYTHON, ours, peer, job("evaluators.score", folder, peer))

@@ -6,13 +6,13 @@ import argparse
 import json
 from dataclasses import asdict
 
-from sora_det.cli.options import add_device, add_json, positive
+from sora_det.cli.options import add_data, add_device, add_json, data_options, data_paths, positive
 
 _OPTIONAL = ("epochs", "batch", "weights", "mix", "device", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, help="a data set, as for `train`")
+    add_data(parser, "a data set, as for `train`", required=True)
     parser.add_argument("--out", default="classifier.safetensors", metavar="FILE", help="default: %(default)s")
     parser.add_argument("--weights", metavar="FILE", help="start from this ResNet-18, in safetensors (default: random)")
     parser.add_argument("--epochs", type=positive, metavar="N", help="default: 10")
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.train_classifier import train_classifier
 
     given = {name: getattr(args, name) for name in _OPTIONAL if getattr(args, name) is not None}
-    result = train_classifier(args.data, args.out, **given)
+    result = train_classifier(data_paths(args) or [], args.out, data_options=data_options(args), **given)
     if args.json:
         print(json.dumps(asdict(result)))
     else:

@@ -24,7 +24,7 @@ _SLACK = 1e-3  # pixels; keeps a centre that rounding moved just across an edge
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """P candidate matches: a row of the detections, a row of the truth, and their overlap. All are `(P,)`."""
+    """P candidate matches: a detection's row, a ground-truth row, and their overlap. All are `(P,)`."""
 
     detections: np.ndarray
     ground_truth: np.ndarray
@@ -38,7 +38,7 @@ class Pairs:
         return Pairs(self.detections[keep], self.ground_truth[keep], self.overlaps[keep])
 
     def deferring(self, ignored: np.ndarray) -> Pairs:
-        """The same pairs, with each detection turning to rows of the truth marked `ignored` only after all others."""
+        """The same pairs, with each detection turning to ground-truth rows marked `ignored` only after all others."""
         return self[np.argsort(2 * self.detections + ignored[self.ground_truth], kind="stable")]
 
     def first_choices(self) -> Pairs:
@@ -55,7 +55,7 @@ def find_pairs(
 ) -> Pairs:
     """Every pair in one image (and class) that overlaps by at least half, by detection and then by falling overlap.
 
-    Overlap is IoU, or for rows of the truth marked in `crowds` the share of the detection that they cover.
+    Overlap is IoU, or for ground-truth rows marked in `crowds` the share of the detection that they cover.
     `later_wins` says which row comes first among equal overlaps.
     """
     parts = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
@@ -68,14 +68,14 @@ def find_pairs(
     top, bottom = ground_truth.boxes[:, 1] - _SLACK, ground_truth.boxes[:, 3] + _SLACK
     low, high = left.min() - 1, right.max() + 1
     classes = max(detections.labels.max(), ground_truth.labels.max()) + 1
-    found_shift, truth_shift = (
+    detection_shift, object_shift = (
         (rows.images * classes + by_class * rows.labels) * (high - low + 1) for rows in (detections, ground_truth)
     )
-    keys = found_shift + np.clip((detections.boxes[:, 0] + detections.boxes[:, 2]) / 2, low, high)
+    keys = detection_shift + np.clip((detections.boxes[:, 0] + detections.boxes[:, 2]) / 2, low, high)
     order = np.argsort(keys)
     keys, centres_y = keys[order], ((detections.boxes[:, 1] + detections.boxes[:, 3]) / 2)[order]
-    firsts = np.searchsorted(keys, truth_shift + left, "left")
-    counts = np.maximum(np.searchsorted(keys, truth_shift + right, "right") - firsts, 0)
+    firsts = np.searchsorted(keys, object_shift + left, "left")
+    counts = np.maximum(np.searchsorted(keys, object_shift + right, "right") - firsts, 0)
 
     room = _FREE_PAIRS + MAX_PAIRS_PER_BOX * len(ground_truth) + 4 * len(detections)
     cuts = np.flatnonzero(run_starts(np.cumsum(counts) // _CHUNK))
@@ -112,7 +112,7 @@ def find_pairs(
 def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:
     """Let each detection in turn, lowest row first, take its first pair whose object is still free.
 
-    `pairs` are sorted by detection and then by preference, and so is the result. Rows of the truth marked in
+    `pairs` are sorted by detection and then by preference, and so is the result. Ground-truth rows marked in
     `reusable` stay free. The outcome is that of the plain loop, but each round settles every detection whose first
     choice no earlier, unsettled detection could still take. Real results need a handful of rounds; a
     long chain of overlapping boxes would need one for each link, so the plain loop finishes when rounds gain little.

@@ -11,13 +11,14 @@ from sora_det.common.errors import UserError
 
 
 class PaperRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Attributes:
+    """One detector in a paper's table.
 
-    config: the shipped config that trains this row; None for a detector that we do not have.
-    recipe: a shipped config whose input size and training settings replace those of `config`.
-    parts: those of the table's `parts` that this row has.
-    quoted: what the paper gives, under the keys of a run's record.
-    classes: the AP50 that it gives for each class.
+    Attributes:
+        config: the shipped config that trains this row; None for a detector that we do not have.
+        recipe: a shipped config whose input size and training settings replace those of `config`.
+        parts: those of the table's `parts` that this row has.
+        quoted: what the paper gives, under the keys of a run's record.
+        classes: the AP50 that it gives for each class.
     """
 
     name: str
@@ -32,15 +33,16 @@ class PaperRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class PaperTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Attributes:
+    """One table of a paper.
 
-    source: the paper and table, as cited beside its figures.
-    format, split, protocol: what we test on, and how we score it.
-    images: the size of that split, where the paper says that its figures come from it.
-    parts: what an ablation switches on and off. Its first row is the baseline.
-    per_class: the paper's table has a column for each class.
-    device: what the paper's latencies were taken on.
-    notes: what a reader of the quoted figures should know.
+    Attributes:
+        source: the paper and table, as cited beside its figures.
+        format, split, protocol: what we test on, and how we score it.
+        images: the size of that split, where the paper says that its figures come from it.
+        parts: what an ablation switches on and off. Its first row is the baseline.
+        per_class: the paper's table has a column for each class.
+        device: what the paper's latencies were taken on.
+        notes: what a reader of the quoted figures should know.
     """
 
     source: str

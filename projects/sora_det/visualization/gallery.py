@@ -30,7 +30,7 @@ Marks = tuple[np.ndarray, Sequence[str]]  # boxes, and a caption for each
 def worst_pictures(split: Split, mistakes: Mistakes, radius: Radius | None = None) -> list[dict[str, Any]]:
     """The images with the most mistakes. Points are drawn as rings that are `radius` across."""
     pictures = []
-    for image in _leaders(mistakes.per_image(len(split))):
+    for image in _top_images(mistakes.per_image(len(split))):
         missed = mistakes.missed[mistakes.missed.images == image]
         boxes, captions = _marks(split, mistakes.confused, image)
         truly = mistakes.true_labels[mistakes.confused.images == image]
@@ -52,11 +52,11 @@ def busiest_pictures(split: Split, detections: DetectionRows) -> list[dict[str, 
     ring = DEFAULT_RADIUS_PIXELS[0] if split.geometry == "point" else None
     return [
         _picture(split, image, {"found": _marks(split, detections, image)}, ring)
-        for image in _leaders(np.bincount(detections.images))
+        for image in _top_images(np.bincount(detections.images))
     ]
 
 
-def _leaders(counts: np.ndarray) -> list[int]:
+def _top_images(counts: np.ndarray) -> list[int]:
     return [image for image in np.argsort(-counts, kind="stable")[:PICTURES].tolist() if counts[image]]
 
 

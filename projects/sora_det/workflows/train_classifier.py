@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +20,7 @@ from sora_det.common.files import write_file
 from sora_det.common.pipeline import ordered_map
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
-from sora_det.datasets.dataset import open_dataset
-from sora_det.media.images import read_image
+from sora_det.datasets.dataset import DataOptions, open_dataset
 from sora_det.models.precision import choose_device, fast_dtype
 from sora_det.weights.classifier import CROP_SIZE, ClassifierSpec, CropClassifier, cut_crops
 
@@ -45,9 +45,10 @@ class ClassifierRun:
 
 
 def train_classifier(
-    data: str | Path,
+    data: str | Path | Sequence[str | Path],
     out: str | Path,
     *,
+    data_options: DataOptions | None = None,
     epochs: int = 10,
     batch: int = 64,
     weights: str | Path | None = None,
@@ -63,9 +64,15 @@ def train_classifier(
         raise UserError("--mix must be from 0 to 1, --epochs and --batch at least 1, and --seed from 0 to 2^32 - 1.")
     target = choose_device(device)
     # Not by `seed`: the images that a detector holds out must stay unseen, or its scores with this would be too high.
-    training, validation = open_dataset(data).for_training()
+    dataset = open_dataset(data, data_options)
+    training, validation = dataset.for_training()
+    dataset.report()
     if len(training.classes) < 2:
-        raise UserError(f"{data}: has one class, which leaves a classifier nothing to decide. Use the detector alone.")
+        raise UserError(
+            f"{dataset.path}: has one class, so a classifier has nothing to decide. Use the detector alone."
+        )
+    if training.geometry == "point":
+        raise UserError(f"{dataset.path}: has points, and crops are cut from boxes. Use the detector alone.")
     torch.manual_seed(seed)
     classifier = CropClassifier(ClassifierSpec(training.classes, mix))
     if weights is not None:
@@ -83,7 +90,7 @@ def train_classifier(
     for epoch in range(1, epochs + 1):
         classifier.train()
         for rows in progress(np.array_split(random.permutation(len(crops)), steps), f"Epoch {epoch}", unit="batch"):
-            logits = _logits(classifier, _vary(crops[rows], random, target))
+            logits = _logits(classifier, _augment(crops[rows], random, target))
             F.cross_entropy(logits, torch.from_numpy(labels[rows]).to(target)).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -108,13 +115,14 @@ def gather_crops(split: Split, limit: int, margin: int, random: np.random.Genera
     chosen = np.zeros(len(labels), bool)
     chosen[np.argsort(turns, kind="stable")[:limit]] = True
     by_image = np.split(chosen, np.cumsum([len(each) for _, each in objects])[:-1])
-    wanted = [
-        (path, boxes[mask]) for path, (boxes, _), mask in zip(split.paths, objects, by_image, strict=True) if mask.any()
-    ]
+    wanted = [index for index, mask in enumerate(by_image) if mask.any()]
+
+    def cut(index: int) -> np.ndarray:
+        return cut_crops(split.source(index).whole(), objects[index][0][by_image[index]], margin)
 
     side, filled = CROP_SIZE + 2 * margin, 0
     crops = np.empty((np.count_nonzero(chosen), side, side, 3), np.uint8)
-    parts = ordered_map(lambda job: cut_crops(read_image(job[0]), job[1], margin), wanted, torch.get_num_threads())
+    parts = ordered_map(cut, wanted, torch.get_num_threads())
     for part in progress(parts, f"Cutting {split.name}", total=len(wanted)):
         crops[filled : filled + len(part)] = part
         filled += len(part)
@@ -126,7 +134,7 @@ def _rate(done: float) -> float:
     return min(0.1 + 18 * done, (1 - done) / 0.95)
 
 
-def _vary(crops: np.ndarray, random: np.random.Generator, device: torch.device) -> Tensor:
+def _augment(crops: np.ndarray, random: np.random.Generator, device: torch.device) -> Tensor:
     """Shift each crop as a detector's box errs, mirror half of them, and change their brightness."""
     views = np.lib.stride_tricks.sliding_window_view(crops, (CROP_SIZE, CROP_SIZE, 3), (1, 2, 3))  # type: ignore[call-overload]
     rows, columns = random.integers(2 * _SHIFT + 1, size=(2, len(crops)))
