@@ -92,7 +92,9 @@ def many_scans():
 def wide_video(path):
     frame = encoded("JPEG").replace(b"\x08\0\x10\0\x10", b"\x08" + struct.pack(">HH", 9000, 9000))
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("mjpeg", 25, width=9000, height=9000, pix_fmt="yuvj420p")
+        stream = container.add_stream("mjpeg", 25)
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = 9000, 9000, "yuvj420p"
         packet = av.Packet(frame)
         packet.stream, packet.pts, packet.dts = stream, 0, 0
         container.mux(packet)

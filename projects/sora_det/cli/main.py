@@ -18,6 +18,7 @@ from importlib import import_module
 from sora_det import __version__
 from sora_det.common.errors import UserError
 from sora_det.common.names import for_terminal
+from sora_det.common.streams import surviving_closed_pipes
 from sora_det.engine.failures import LostProcessError, disk_failure, out_of_memory
 
 ENDINGS = "SORA_DET_ENDINGS"
@@ -44,6 +45,10 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and a last collection of all that PyTorch imported is time lost
         atexit.register(gc.freeze)
+        if not {"-h", "--help", "--version"} & set(sys.argv):
+            from sora_det.common.allocator import keep_feature_maps
+
+            keep_feature_maps()
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = argparse.ArgumentParser(prog="sora-det", description="Find small objects in drone and satellite images.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -59,9 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) -> int:
     """Parse, call `args.run`, and turn a mistake, a machine's failure or a stop into one message and an exit status."""
-    args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
+    with surviving_closed_pipes():
+        return _run(parser.parse_args(argv))
+
+
+def _run(args: argparse.Namespace) -> int:
     logger, notices = logging.getLogger("sora_det"), _Notices()
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
@@ -122,7 +131,7 @@ def _explain(error: BaseException, args: argparse.Namespace) -> object | None:
 
 def _say(message: str) -> None:
     if folder := os.environ.get(ENDINGS):
-        with suppress(OSError), open(f"{folder}/{os.environ.get('RANK', 0)}", "w", errors="replace") as file:
+        with suppress(OSError), open(os.path.join(folder, os.environ.get("RANK", "0")), "w", errors="replace") as file:
             file.write(message)
             file.flush()
             return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,6 +17,14 @@ NO_TRACK = -1
 _SAME_OBJECT_IOU = 0.5
 _MEMORY_SECONDS = 2
 _MOTION_SIDE = 480
+_CONFIRMING_FRAMES = 3
+MAX_GAP_SECONDS = 0.2
+"""Between the frames that a tracker is given. In more, a car moves by its own length, and is taken for another."""
+
+
+def most_every(rate: float | Fraction) -> int:
+    """The largest step between frames at which a video of `rate` frames per second can be tracked."""
+    return max(1, round(float(rate) * MAX_GAP_SECONDS))
 
 
 def check_tracker() -> None:
@@ -24,19 +34,19 @@ def check_tracker() -> None:
 
 
 class Tracker:
-    """Give it each frame in turn. `rate` is frames per second."""
+    """Give it every `every`-th frame of a video of `rate` frames per second, in turn."""
 
-    def __init__(self, rate: float) -> None:
+    def __init__(self, rate: float, every: int = 1) -> None:
         check_tracker()
         from trackers import BIoU, BoTSORTTracker
 
         self._tracker = BoTSORTTracker(
             lost_track_buffer=_MEMORY_SECONDS * 30,
-            frame_rate=rate,
+            frame_rate=rate / every,
             # Small objects score low. The detector's threshold has already decided what counts.
             track_activation_threshold=0,
             high_conf_det_threshold=0,
-            minimum_consecutive_frames=3,
+            minimum_consecutive_frames=max(2, math.ceil(_CONFIRMING_FRAMES / every)),
             # A box of 10 px that moves by 5 has lost most of its overlap; widened boxes keep theirs.
             iou=BIoU(0.3),
         )

@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.common.background import read_ahead, until_error
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
-from sora_det.inference.tracking import Tracker
+from sora_det.inference.tracking import Tracker, most_every
 from sora_det.media.video import Video
 
 if TYPE_CHECKING:
@@ -51,11 +51,16 @@ def detect_frames(
     detector: Detector, video: Video, *, track: bool, every: int, known: Iterable[Detections] = ()
 ) -> Generator[Frame, None, None]:
     """As `detect_video`, where `known` has the objects of the first frames from an earlier pass."""
-    tracker = Tracker(float(video.rate / every)) if track else None
+    if track and every > (most := most_every(video.rate)):
+        raise UserError(
+            f"{video.name}: --every {every} leaves {float(every / video.rate):.2f} s between frames, in which tracking "
+            f"loses objects and miscounts them. Give --every {most} or less, or leave out --track."
+        )
+    tracker = Tracker(float(video.rate), every) if track else None
     errors: list[UserError] = []
     with (
-        closing(read_ahead(until_error(video.frames(every), errors))) as pictures,
-        closing(_detect(detector, pictures, known)) as results,
+        closing(read_ahead(until_error(video.frames(every), errors))) as decoded,
+        closing(_detect(detector, decoded, known)) as results,
     ):
         for (number, time, image), detections in results:
             yield Frame(number, time, image, detections, tracker.update(detections, image) if tracker else None)
@@ -64,16 +69,16 @@ def detect_frames(
 
 
 def _detect(
-    detector: Detector, pictures: Iterator[DecodedFrame], known: Iterable[Detections]
+    detector: Detector, decoded: Iterator[DecodedFrame], known: Iterable[Detections]
 ) -> Generator[tuple[DecodedFrame, Detections], None, None]:
-    for detections, picture in zip(known, pictures, strict=False):
-        yield picture, detections
+    for detections, frame in zip(known, decoded, strict=False):
+        yield frame, detections
     waiting: deque[DecodedFrame] = deque()
 
     def images() -> Iterator[np.ndarray]:
-        for picture in pictures:
-            waiting.append(picture)
-            yield picture[2]
+        for frame in decoded:
+            waiting.append(frame)
+            yield frame[2]
 
-    for detections in detector.stream(images()):
+    for detections in detector.stream(images(), video=True):
         yield waiting.popleft(), detections

@@ -83,14 +83,14 @@ def header_of(path: str | Path) -> Header:
     return header._replace(orientation=1) if header.orientation != 1 and is_placed(path) else header
 
 
-def decode_photo(path: str | Path, *, thumbnail: bool = False) -> np.ndarray:
-    """uint8 or uint16 `(H, W, 3 or 4)`, RGB and any alpha, as stored. `thumbnail` checks a JPEG at less cost."""
+def decode_photo(path: str | Path, *, shrink: int = 1) -> np.ndarray:
+    """uint8 or uint16 `(H, W, 3 or 4)`, RGB and any alpha, as stored. A JPEG may come up to `shrink` times smaller."""
     data = read_file(path, MAX_IMAGE_BYTES)
     with naming_errors(path):
         file = io.BytesIO(data)
         header = read_header(file)
         check_pixels(path, (header.height, header.width))
-        return _decode_jpeg(data, file.tell(), thumbnail) if header.format == "JPEG" else _decode_with_opencv(data)
+        return _decode_jpeg(data, file.tell(), header, shrink) if header.format == "JPEG" else _decode_with_opencv(data)
 
 
 def check_pixels(path: str | Path, shape: tuple[int, int]) -> None:
@@ -127,15 +127,18 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.atleast_3d(pixels if flip is None else cv2.flip(pixels, flip))
 
 
-def _decode_jpeg(data: bytes, scan_start: int, thumbnail: bool) -> np.ndarray:
+def _decode_jpeg(data: bytes, scan_start: int, header: Header, shrink: int) -> np.ndarray:
     """OpenCV and Pillow paint lost data grey and report success; simplejpeg passes libjpeg's warning on."""
     import simplejpeg
 
     if _JPEG_PROGRESSIVE.search(data, 0, scan_start) and data.count(_JPEG_SCAN, scan_start) >= MAX_JPEG_SCANS:
         raise ValueError(f"is a JPEG of over {MAX_JPEG_SCANS} scans")
     try:
-        if thumbnail:
-            return simplejpeg.decode_jpeg(data, min_height=1, min_width=1, min_factor=8)
+        if shrink > 1:
+            factor = 2 ** min(shrink.bit_length() - 1, 3)
+            return simplejpeg.decode_jpeg(
+                data, min_height=-(-header.height // factor), min_width=-(-header.width // factor)
+            )
         return simplejpeg.decode_jpeg(data)
     except ValueError as error:
         if any(loss in str(error).lower() for loss in _JPEG_LOSSES):

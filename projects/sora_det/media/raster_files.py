@@ -69,9 +69,8 @@ class RasterFile:
         self.orientation, self._format, self._mosaic, self._settings = 1, "TIFF", None, {}
         aux, self._mask_file = AuxFile(), None
         if self.remote:
-            from sora_det.media.remote import gdal_address, remote_stamp
+            from sora_det.media.remote import gdal_address
 
-            remote_stamp(location)
             self._name, self._settings = gdal_address(location)
         else:
             header = header_of(location)

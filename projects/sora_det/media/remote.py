@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import ssl
+import zlib
 from base64 import b64encode
-from http.client import HTTPException
+from functools import lru_cache
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib import request
 from urllib.error import HTTPError
@@ -22,18 +24,10 @@ _DOWNLOAD = "Download the file, and give its path."
 def remote_stamp(address: str) -> str:
     """A text that changes when the file does. Raises unless the address gives parts of a TIFF."""
     name = public_name(address)
+    if not address.lower().startswith(("http:", "https:")):
+        raise UserError(f"{name}: is not an https address. Give the raster's https address, or download it.")
     try:
-        parts = urlsplit(_quoted(address))
-        if parts.scheme not in ("http", "https"):
-            raise UserError(f"{name}: is not an https address. Give the raster's https address, or download it.")
-        asked = request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
-        asked.add_header("Range", "bytes=0-3")
-        asked.add_header("User-Agent", "sora-det")
-        if parts.username:
-            login = unquote(f"{parts.username}:{parts.password or ''}")
-            asked.add_unredirected_header("Authorization", f"Basic {b64encode(login.encode()).decode()}")
-        opener = request.build_opener(request.HTTPSHandler(context=ssl.create_default_context(cafile=_authorities())))
-        with opener.open(asked, timeout=MAX_SILENCE_SECONDS) as answer:
+        with _ask(address, "GET", {"Range": "bytes=0-3"}) as answer:
             start, status, headers = answer.read(4), answer.status, answer.headers
     except (OSError, HTTPException, ValueError) as error:
         # Only the cause is shown, since the error may hold the whole address with its key.
@@ -49,7 +43,9 @@ def remote_stamp(address: str) -> str:
 
 
 def gdal_address(address: str) -> tuple[str, dict[str, Any]]:
-    """GDAL's name for the file, and its settings."""
+    """GDAL's name for the file as it is now, and its settings."""
+    # GDAL caches by address for as long as the process lives. The fragment, which is not sent, tells versions apart.
+    parts = urlsplit(_quoted(address))._replace(fragment=f"{zlib.crc32(remote_stamp(address).encode()):x}")
     settings = {
         "GDAL_HTTP_CONNECTTIMEOUT": MAX_SILENCE_SECONDS,
         "GDAL_HTTP_LOW_SPEED_TIME": MAX_SILENCE_SECONDS,
@@ -58,10 +54,34 @@ def gdal_address(address: str) -> tuple[str, dict[str, Any]]:
         "GDAL_HTTP_RETRY_DELAY": 1,
         "GDAL_HTTP_MERGE_CONSECUTIVE_RANGES": "YES",
         "GDAL_INGESTED_BYTES_AT_OPEN": 1 << 16,
-        "CPL_VSIL_CURL_USE_HEAD": "NO",  # a signed address is valid for GET alone
+        "CPL_VSIL_CURL_USE_HEAD": _answers_head(address),
     }
     authorities = {"GDAL_CURL_CA_BUNDLE": _authorities()} if _authorities() else {}
-    return f"/vsicurl/{urlsplit(_quoted(address))._replace(fragment='').geturl()}", settings | authorities
+    return f"/vsicurl/{parts.geturl()}", settings | authorities
+
+
+def _answers_head(address: str) -> bool:
+    """A signed address is valid for GET alone. GDAL then learns the size by starting a download."""
+    try:
+        with _ask(address, "HEAD", {}) as answer:
+            return "Content-Length" in answer.headers
+    except (OSError, HTTPException):
+        return False
+
+
+def _ask(address: str, method: str, headers: dict[str, str]) -> HTTPResponse:
+    parts = urlsplit(_quoted(address))
+    plain = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    asked = request.Request(plain, headers={"User-Agent": "sora-det", **headers}, method=method)
+    if parts.username:
+        login = unquote(f"{parts.username}:{parts.password or ''}")
+        asked.add_unredirected_header("Authorization", f"Basic {b64encode(login.encode()).decode()}")
+    return _opener(_authorities()).open(asked, timeout=MAX_SILENCE_SECONDS)
+
+
+@lru_cache(1)
+def _opener(authorities: str | None) -> request.OpenerDirector:
+    return request.build_opener(request.HTTPSHandler(context=ssl.create_default_context(cafile=authorities)))
 
 
 def _authorities() -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import ssl
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -15,10 +16,9 @@ import av
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.limits import MAX_FRAME_PIXELS
+from sora_det.common.limits import MAX_FRAME_PIXELS, MAX_SILENCE_SECONDS
 from sora_det.media.locations import is_address, public_name
 
-TIMEOUT_SECONDS = 15
 # FFmpeg chooses a format by content. Playlists, which name other files and addresses, are not among these.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,h264,hevc"
 _HTTP = ("http,https,tcp,tls,crypto", f"{_CONTAINERS},hls,mpjpeg")
@@ -46,25 +46,28 @@ class Video:
     """A video file or stream, open for one pass. Use it in a `with` statement.
 
     Attributes:
+        name: its path or address, without secrets.
         rate: frames per second.
         length: the number of frames, as far as the file tells.
     """
 
     def __init__(self, location: str | Path) -> None:
-        self._name = public_name(location)
+        self.name = public_name(location)
         self._container = open_container(str(location))
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self._container.close()
-            raise UserError(f"{self._name}: holds no video that can be decoded. Convert it to H.264, or remove it.")
-        if stream.width * stream.height > MAX_FRAME_PIXELS:
+            raise UserError(f"{self.name}: holds no video that can be decoded. Convert it to H.264, or remove it.")
+        codec = stream.codec_context
+        if codec.width * codec.height > MAX_FRAME_PIXELS:
             self._container.close()
-            raise UserError(f"{self._name}: has frames of over {MAX_FRAME_PIXELS:,} pixels. Scale or crop it first.")
+            raise UserError(f"{self.name}: has frames of over {MAX_FRAME_PIXELS:,} pixels. Scale or crop it first.")
         self._stream = stream
-        self._stream.thread_type = "AUTO"
-        self._stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        codec.thread_type = "AUTO"
+        codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         self._seconds = (self._container.duration or 0) / av.time_base
-        self.rate = Fraction(self._stream.guessed_rate or self._stream.average_rate or 25)
+        rate = stream.guessed_rate or stream.average_rate
+        self.rate = Fraction(rate.numerator, rate.denominator) if rate else Fraction(25)
         if self._container.format.name == "avi":  # FFmpeg shortens its duration to fit a file that was cut
             self._seconds = float(self._stream.frames * (self._stream.time_base or 0))
         self.length = self._stream.frames or round(self._seconds * self.rate) or None
@@ -117,14 +120,15 @@ class Video:
         if packets < (self.length or 0) and end < self._seconds - _MISSING_SECONDS:
             cause = cause or f"it should last {self._seconds:.1f} s"
         if not decoded:
-            raise UserError(f"{self._name}: has no frame that can be decoded. Convert it to H.264, or remove it.")
+            raise UserError(f"{self.name}: has no frame that can be decoded. Convert it to H.264, or remove it.")
         if cause:
-            raise UserError(f"{self._name}: breaks off after {decoded} frames ({cause}). Fetch it again for the rest.")
+            raise UserError(f"{self.name}: breaks off after {decoded} frames ({cause}). Fetch it again for the rest.")
         if damaged:
-            _log.warning("%s: %d frame(s) are damaged, so objects in them may be missed.", self._name, damaged)
+            _log.warning("%s: %d frame(s) are damaged, so objects in them may be missed.", self.name, damaged)
 
 
 def open_container(location: str) -> av.container.InputContainer:
+    """Open a file or stream so that it can name no other file or address."""
     if is_address(location):
         scheme = location.partition(":")[0].lower()
         if scheme not in _PROTOCOLS_AND_FORMATS:
@@ -136,12 +140,14 @@ def open_container(location: str) -> av.container.InputContainer:
         options = {"tls_verify": "1", "rtsp_flags": "prefer_tcp"}
         if authorities := ssl.get_default_verify_paths().cafile:
             options["ca_file"] = authorities
-        target, timeout, fix = location, TIMEOUT_SECONDS, "Check the address, and that it is sending."
+        target, timeout, fix = location, MAX_SILENCE_SECONDS, "Check the address, and that it is sending."
     else:
         protocols, formats, options = "file", _CONTAINERS, {}
         target, timeout = f"file:{os.path.abspath(os.path.expanduser(location))}", None
         fix = "Replace or remove the file."
     options |= {"protocol_whitelist": protocols, "format_whitelist": formats}
+    # TLS is set up for every address, since a redirect or a playlist may lead to it.
+    warnings.filterwarnings("ignore", "The demuxer did not use these options", module=__name__)
     try:
         return av.open(target, container_options=options, timeout=timeout, **_LENIENT_METADATA)
     except av.FFmpegError as error:
@@ -150,7 +156,7 @@ def open_container(location: str) -> av.container.InputContainer:
 
 
 def _cause(error: av.FFmpegError) -> str:
-    return f"nothing came for {TIMEOUT_SECONDS} s" if isinstance(error, av.ExitError) else str(error.strerror)
+    return f"nothing came for {MAX_SILENCE_SECONDS} s" if isinstance(error, av.ExitError) else str(error.strerror)
 
 
 _open = open_container
@@ -163,9 +169,9 @@ class VideoWriter:
         self._container = av.open(f"file:{path.absolute()}", "w", format="mp4")
         self._stream = self._container.add_stream("libx264", rate, options={"preset": "superfast", "crf": "22"})
         assert isinstance(self._stream, av.VideoStream)
-        self._stream.height, self._stream.width = (side + side % 2 for side in shape)
-        self._stream.pix_fmt = "yuv420p"
         codec = self._stream.codec_context
+        codec.height, codec.width = (side + side % 2 for side in shape)
+        codec.pix_fmt = "yuv420p"
         codec.time_base, codec.thread_type = _TIME_BASE, "AUTO"
         codec.colorspace = 6  # BT.601, as the conversion from RGB makes it; players would guess BT.709
         self._last = -1

@@ -131,7 +131,7 @@ def test_a_stream_is_read_anew_each_time_and_its_password_is_written_nowhere(tmp
 
 
 def test_a_silent_stream_is_given_up(finder, monkeypatch):
-    monkeypatch.setattr(video_files, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(video_files, "MAX_SILENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(UserError, match="cannot be opened"):
         next(detect_video(Detector(), f"tcp://127.0.0.1:{silent.getsockname()[1]}"))
 
