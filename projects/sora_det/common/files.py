@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -47,3 +47,11 @@ def free_name(path: Path) -> Path:
     """The first of `path`, `path_2`, `path_3` and so on that does not exist."""
     names = (path if number == 1 else path.with_name(f"{path.name}_{number}") for number in count(1))
     return next(name for name in names if not name.exists())
+
+
+def common_folder(paths: Iterable[str]) -> str:
+    """The longest path that all of `paths` start with; "" if they lie on different drives."""
+    try:
+        return os.path.commonpath(list(paths))
+    except ValueError:
+        return ""

@@ -18,8 +18,8 @@ _SAME_OBJECT_IOU = 0.5
 _MEMORY_SECONDS = 2
 _MOTION_SIDE = 480
 _CONFIRMING_FRAMES = 3
-MAX_GAP_SECONDS = 0.2
-"""Between the frames that a tracker is given. In more, a car moves by its own length, and is taken for another."""
+MAX_GAP_SECONDS = 0.1
+"""Between the frames that a tracker is given. At twice this, a fast pan already loses a sixth of its objects."""
 
 
 def most_every(rate: float | Fraction) -> int:
@@ -46,7 +46,7 @@ class Tracker:
             # Small objects score low. The detector's threshold has already decided what counts.
             track_activation_threshold=0,
             high_conf_det_threshold=0,
-            minimum_consecutive_frames=max(2, math.ceil(_CONFIRMING_FRAMES / every)),
+            minimum_consecutive_frames=math.ceil(_CONFIRMING_FRAMES / every),
             # A box of 10 px that moves by 5 has lost most of its overlap; widened boxes keep theirs.
             iou=BIoU(0.3),
         )
@@ -54,8 +54,9 @@ class Tracker:
     def update(self, detections: Detections, image: np.ndarray) -> np.ndarray:
         """int64 `(N,)`: each object's id from 1, or `NO_TRACK`.
 
-        A new object gets its id in its third frame, or at once in the video's first. Classes play no part, so an
-        object keeps its id when its class wavers; of two boxes on one object, only the better gets the id.
+        A new object gets its id in its third frame (its second if frames are skipped), or at once in the video's first.
+        Classes play no part, so an object keeps its id when its class wavers; of two boxes on one object, only the
+        better gets the id.
         """
         from supervision import Detections as Observations
 

@@ -159,9 +159,6 @@ def _cause(error: av.FFmpegError) -> str:
     return f"nothing came for {MAX_SILENCE_SECONDS} s" if isinstance(error, av.ExitError) else str(error.strerror)
 
 
-_open = open_container
-
-
 class VideoWriter:
     """H.264 in MP4, at the size of the first frame. Use it in a `with` statement."""
 

@@ -84,6 +84,15 @@ def test_ids_are_stable_under_a_jerky_pan(tmp_path, finder):
     assert summary.distinct == {"car": 6, "=boat": 3}
 
 
+def test_skipped_frames_are_counted_rightly_or_refused(tmp_path, finder):
+    pytest.importorskip("trackers")
+    photo = scene(SQUARES, (192, 800), side=12)
+    path = save_video(tmp_path / "a.mp4", [photo[:, left : left + 320] for left in range(0, 480, 8)], rate=30)
+    assert predict(path, out=tmp_path, track=True, every=3, drawings=False).distinct == {"car": 6, "=boat": 3}
+    with pytest.raises(UserError, match=r"1\.00 s between frames.*--every 3 or less"):
+        next(detect_video(Detector(), path, track=True, every=30))
+
+
 def test_one_object_with_two_classes_or_a_gap_has_one_id():
     pytest.importorskip("trackers")
     tracker, given = Tracker(10), []
