@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from sora_det.media.pixels import WindowReader
 
 NO_CLASS = -1
+NAMELESS = "object"
+"""The class of shapes that were drawn without one. As a split's only class, it matches any one class."""
 _RGB = ("red", "green", "blue")
 
 
@@ -34,34 +37,55 @@ class Kind(IntEnum):
     """What a row stands for. Every kind but OBJECT is ignored in training; protocols differ in scoring them."""
 
     OBJECT = 0
-    REGION = 1  # VisDrone's category 0 and SeaDronesSee's "ignored"; has no class
+    REGION = 1  # VisDrone's category 0 and classes called "ignored" or "DontCare"; has no class
     FLAGGED = 2  # VisDrone's other rows of score 0, and its "others", which have no class
     CROWD = 3  # COCO's iscrowd
-    DIFFICULT = 4  # VOC's difficult
+    DIFFICULT = 4  # VOC's and DOTA's difficult, COCO's ignore, TinyPerson's uncertain
 
 
-@dataclass(frozen=True, eq=False)
 class Polygons:
     """The outlines of N rows. `polygons[n]` is float64 `(V, 2)`, x and y; empty for an upright box or a point."""
 
-    offsets: np.ndarray
-    vertices: np.ndarray
+    def __init__(self, offsets: np.ndarray, vertices: np.ndarray) -> None:
+        self.offsets, self.vertices = offsets, vertices
 
-    @classmethod
-    def empty(cls, rows: int) -> Polygons:
-        return cls(np.zeros(rows + 1, np.int64), np.zeros((0, 2)))
+    @staticmethod
+    def empty(rows: int) -> Polygons:
+        return Polygons(np.zeros(rows + 1, np.int64), np.zeros((0, 2)))
 
-    @classmethod
-    def join(cls, parts: Sequence[Polygons]) -> Polygons:
-        counts = np.concatenate([np.diff(part.offsets) for part in parts])
-        return cls(offsets_of(counts), np.concatenate([part.vertices for part in parts]))
+    @staticmethod
+    def join(parts: Sequence[Polygons]) -> Polygons:
+        return LazyPolygons(partial(_join_polygons, parts))
 
     def __getitem__(self, row: int) -> np.ndarray:
         return self.vertices[self.offsets[row] : self.offsets[row + 1]]
 
     def take(self, rows: np.ndarray) -> Polygons:
-        offsets, places = take_ranges(self.offsets, rows)
-        return Polygons(offsets, self.vertices[places])
+        return LazyPolygons(partial(_take_polygons, self, rows))
+
+
+class LazyPolygons(Polygons):
+    """Made when first looked at. Outlines can be most of a file, and most jobs need none."""
+
+    def __init__(self, load: Callable[[], Polygons]) -> None:
+        self._load = load
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name not in ("offsets", "vertices"):
+            raise AttributeError(name)
+        loaded = self._load()
+        self.offsets, self.vertices = loaded.offsets, loaded.vertices
+        return getattr(self, name)
+
+
+def _join_polygons(parts: Sequence[Polygons]) -> Polygons:
+    counts = np.concatenate([np.diff(part.offsets) for part in parts])
+    return Polygons(offsets_of(counts), np.concatenate([part.vertices for part in parts]))
+
+
+def _take_polygons(polygons: Polygons, rows: np.ndarray) -> Polygons:
+    offsets, places = take_ranges(polygons.offsets, rows)
+    return Polygons(offsets, polygons.vertices[places])
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +112,7 @@ class Split:
         windows: int64 `(I, 4)`: left, top, width and height, if the images are parts of their files. `shapes` and
             all coordinates are then the window's.
         gsds: float64 `(I,)`: metres per pixel where the annotations or the georeference say, else NaN.
-        groups: `(I,)`: a name or number for each image's flight, sequence or place. A group is held out whole.
+        groups: `(I,)`: a name or number for each image's flight, sequence or place. "" for none.
         geometry: what an object is. A point's row is a box of no size.
         known: bool `(I, C)`: the classes that each image was labelled for; None if all were.
         polygons: the outline of each row that was drawn as a polygon or a rotated box. `boxes` encloses it.
@@ -192,6 +216,8 @@ class Split:
         names = tuple(names)
         if names == self.classes:
             return self
+        if self.classes == (NAMELESS,) and len(names) == 1:
+            return replace(self, classes=names)
         places = {normalise_name(name): place for place, name in enumerate(names)}
         ids = dict(zip(map(normalise_name, self.classes), self.category_ids, strict=True))
         if len(places) < len(names):
@@ -284,7 +310,7 @@ def _filled(split: Split, column: str) -> np.ndarray:
     """A column, or what stands for its absence."""
     values = getattr(split, column)
     if column == "groups":
-        return np.array(split.paths) if values is None else values.astype(str)
+        return np.full(len(split), "") if values is None else values.astype(str)
     if values is not None:
         return values
     if column == "windows":

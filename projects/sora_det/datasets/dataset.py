@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -16,18 +15,16 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split, concatenate, joined_classes
+from sora_det.datasets.holdout import hold_out, hold_out_singly
 from sora_det.datasets.identity import was_trained_on
 from sora_det.datasets.image_checks import check_images
-from sora_det.datasets.notes import Note, Notes
+from sora_det.datasets.notes import Note
 from sora_det.datasets.options import DataOptions
 from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_word
 from sora_det.datasets.readers.layout import Layout
 from sora_det.datasets.readers.recognise import recognise
 
 __all__ = ["DataOptions", "Dataset", "check_images", "open_dataset"]
-
-HELD_OUT_SHARE = 0.1
-"""Of the training images, when the data has no validation split."""
 
 _ORDER = ("train", "trainval", UNNAMED, "val", "test", "test-dev", "test-challenge")
 _FOR_SCORING = _ORDER[3:]
@@ -45,7 +42,7 @@ def open_dataset(
     chosen = DataOptions.of(options)
     given = [path] if isinstance(path, str | os.PathLike) else path
     paths = dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in given)
-    members = [Dataset(Path(each), recognise(each), chosen) for each in paths]
+    members = [Dataset(Path(each), recognise(each, chosen), chosen) for each in paths]
     if not members:
         raise UserError("No data set was given. Name one with --data.")
     return members[0] if len(members) == 1 else JoinedDataset(members)
@@ -57,7 +54,7 @@ class Dataset:
     Attributes:
         path: what was opened; the first, if there are several `paths`.
         root: that folder, or the folder of that file.
-        format: "visdrone", "seadronessee", "dior", "coco", "yolo" or "voc".
+        format: as in `Split`.
         classes: the class names, the same in every split.
         split_names: the splits that the files define.
     """
@@ -70,14 +67,23 @@ class Dataset:
         self.split_names = (*(n for n in _ORDER if n in layout.splits), *sorted(set(layout.splits) - set(_ORDER)))
         self._readers = layout.splits
         self._splits: dict[str, Split] = {}
-        self._notes = Notes()
+        self._notes = layout.notes
 
     def notes(self) -> list[Note]:
-        """Which files and rows are not used and why, and the choices that were made. Reads every split."""
-        return list(self._notes)
+        """Which files are not used and why, and the choices that were made; for the splits read so far, which rows."""
+        notes = self._notes()
+        if "train" in self._readers:
+            fix = "Move them into train or val, or give them with another --data"
+            idle = [name for name in self.split_names if name not in _ORDER or name == UNNAMED]
+            for split in (self.split(name) for name in idle if name == UNNAMED or not split_word(name)):
+                message = f"Labelled images in no named split, which training leaves out. {fix}"
+                notes += [Note("unused_split", (split.name,), len(split), message, (split.paths[0],))]
+        return notes
 
     def report(self) -> None:
-        """Log the `notes`, one line each."""
+        """Log the `notes`, one line each. Unless only splits for scoring have been read, those for training are."""
+        if not self._splits or set(self._splits) - set(_FOR_SCORING):
+            self._labelled(*_ORDER[:3]), self._labelled("val")
         for note in self.notes():
             logger.log(logging.WARNING if note.problem else logging.INFO, "%s", note.line())
 
@@ -123,8 +129,8 @@ class Dataset:
     def for_training(self, train: str | None = None, val: str | None = None, seed: int = 0) -> tuple[Split, Split]:
         """The splits to train on and to validate on, which share no file.
 
-        The names are used if the data has such splits with labels. Without a validation split, a seeded tenth of
-        the training images is held out; a test split is never used for that unless it is named.
+        The names are used if the data has such splits with labels. Without a validation split, or for "trainval",
+        a seeded tenth of the training images is held out. A test split is never validated on, under any name.
         """
         training, validation = self._pair(train, val, seed)
         self._report_boxes(training)
@@ -132,7 +138,14 @@ class Dataset:
 
     def _pair(self, train: str | None, val: str | None, seed: int, quiet: bool = False) -> tuple[Split, Split]:
         training = self.training_split(train)
-        validation = self._labelled(val, "val")
+        if val and (split_word(val) or "").startswith("test"):
+            logger.warning("Choosing the best weights on %s would flatter their score, so it is not validated on.", val)
+            val = None
+        validation = self._labelled(val, "val" if training.name != "trainval" or train is None else None)
+        if validation and (test := self._labelled_test(validation)):
+            level = logging.DEBUG if quiet else logging.WARNING
+            logger.log(level, "%s has the images of %s, and so is not validated on.", validation.name, test.name)
+            training, validation = training.subset(_not_in(training, test) or range(len(training))), None
         if validation is None or validation is training or len(kept := _not_in(training, validation)) == 0:
             training, validation = self._divide(training, seed, quiet)
         elif len(kept) < len(training):
@@ -143,7 +156,18 @@ class Dataset:
                 validation.name,
             )
             training = training.subset(kept)
+        if validation.geometry != training.geometry:
+            if (validation.kinds == Kind.OBJECT).any():
+                raise _mixed_geometry([training, validation])
+            validation = replace(validation, geometry=training.geometry)
         return training, validation
+
+    def _labelled_test(self, split: Split) -> Split | None:
+        """The test split, if most of `split`'s images are its."""
+        with suppress(UserError):
+            if (test := self._labelled("test")) and 2 * len(_not_in(split, test)) < len(split):
+                return test
+        return None
 
     def _resolve(self, name: str) -> str | None:
         if name in self._readers:
@@ -170,11 +194,14 @@ class Dataset:
         """The split, or the held-out part of the training split, that has exactly these images."""
         if (whole := self._labelled(name)) and whole.identify()[1] == fingerprint:
             return whole
-        if len([each for each in self.split_names if each in ("train", "val")]) < 2:
+        for train in (None, "trainval")[: 1 + bool(self._resolve("trainval"))]:
             with suppress(UserError):
-                training = self.training_split(None)
-                part = self._divide(training, seed=0, quiet=True)[1]
-                if part.identify()[1] == fingerprint:
+                training = self.training_split(train)
+                parts = (
+                    lambda: self._pair(train, None, seed=0, quiet=True)[1],  # noqa: B023
+                    lambda: replace(training.subset(hold_out_singly(training, 0)), name="val"),  # noqa: B023
+                )
+                if part := next((p for draw in parts if (p := draw()).identify()[1] == fingerprint), None):
                     logger.info("Scoring the %d of %d images that training held out.", len(part), len(training))
                     return part
         return None
@@ -189,7 +216,7 @@ class Dataset:
         if split is None and len(others) > 1:
             raise UserError(
                 f"{self.path}: it is unclear which of {', '.join(others)} to train on. "
-                "Keep one annotation file for each of train, val and test in the folder."
+                "They list the same images: choose one with --labels."
             )
         if split is None and (split := self._labelled(*others, *_FOR_SCORING)) is None:
             raise UserError(f"{self.path}: has no labelled images. Give the folder that also holds the annotations.")
@@ -200,22 +227,13 @@ class Dataset:
         return concatenate("trainval", [train.subset(_not_in(train, val)), val])
 
     def _divide(self, split: Split, seed: int, quiet: bool = False) -> tuple[Split, Split]:
-        """Hold out images by a hash of their names, so that the choice survives moving the data or adding to it."""
         if len(split) < 2:
             raise UserError(f"{self.path}: has one labelled image. Add more: training needs some to validate on.")
-        keys = [hashlib.sha256(os.fsencode(f"{seed}/{os.path.basename(path)}")).digest() for path in split.paths]
-        order = np.array(sorted(range(len(split)), key=keys.__getitem__))
-        with_objects = np.isin(order, split.owners[split.kinds == Kind.OBJECT])
-        held = np.zeros(len(split), bool)
-        # Images with and without objects are drawn apart, so that both parts have objects if two images do.
-        groups = (order[with_objects], order[~with_objects]) if with_objects.sum() > 1 else (order[~with_objects],)
-        for group in groups:
-            held[group[: round(len(group) * HELD_OUT_SHARE)]] = True
-        held[groups[0][0]] = True
+        held, how = hold_out(split, seed)
         logger.log(
             logging.DEBUG if quiet else logging.WARNING,
-            "%s has no separate validation split: %d of the %d images of %s are held out for it (seed %d).",
-            *(self.path, held.sum(), len(split), split.name, seed),
+            "%s has no separate validation split: %d of the %d images of %s are held out for it, %s.",
+            *(self.path, held.sum(), len(split), split.name, how),
         )
         train, val = split.subset(np.flatnonzero(~held)), split.subset(np.flatnonzero(held))
         return replace(train, name="train"), replace(val, name="val")
@@ -246,6 +264,10 @@ class JoinedDataset(Dataset):
     def notes(self) -> list[Note]:
         return [note for member in self._members for note in member.notes()]
 
+    def report(self) -> None:
+        for member in self._members:
+            member.report()
+
     def training_split(self, name: str | None) -> Split:
         return self._join("train", [member.training_split(name) for member in self._trainers()])
 
@@ -264,7 +286,15 @@ class JoinedDataset(Dataset):
         return training.subset(_not_in(training, validation)), validation
 
     def _default(self) -> Split:
-        return self._pair(None, None, 0, quiet=True)[1] if "val" in self.split_names else super()._default()
+        return (
+            self._join("val", [member._default() for member in self._members])
+            if self._several()
+            else super()._default()
+        )
+
+    def _several(self) -> bool:
+        """Whether each set has its own images to score."""
+        return len(self._trainers()) == len(self._members)
 
     def _trainers(self) -> Sequence[Dataset]:
         return [each for each in self._members if set(each.split_names) - set(_FOR_SCORING)] or self._members
@@ -275,9 +305,13 @@ class JoinedDataset(Dataset):
     def _join(self, name: str, parts: Sequence[Split]) -> Split:
         parts = [part for part in parts if part.labelled] or parts
         if len({part.geometry for part in parts}) > 1:
-            point, box = (next(p.paths[0] for p in parts if p.geometry == each) for each in ("point", "box"))
-            raise UserError(f"{point} is labelled with points, and {box} with boxes. Give data of one kind.")
+            raise _mixed_geometry(parts)
         return concatenate(name, [part.among(self.classes) for part in parts])
+
+
+def _mixed_geometry(splits: Sequence[Split]) -> UserError:
+    point, box = (next(each.paths[0] for each in splits if each.geometry == kind) for kind in ("point", "box"))
+    return UserError(f"{point} is labelled with points, and {box} with boxes. Give data of one kind.")
 
 
 def _not_in(split: Split, other: Split) -> list[int]:

@@ -25,7 +25,12 @@ def check_images(split: Split) -> None:
 
 def image_faults(split: Split) -> dict[str, str]:
     """A message for each image that cannot be used, by path. Every file is decoded once, and again if it changes."""
-    shapes, faults = measure_files("decoded", split.paths, verify_image, "Checking images")
+    files = {path: place for place, path in enumerate(dict.fromkeys(split.paths))}
+    shapes, faults = measure_files("decoded", list(files), verify_image, "Checking images")
+    shapes = shapes if len(files) == len(split) else shapes[[files[path] for path in split.paths]]
+    if split.windows is not None:  # a window only has to fit
+        reach = (split.windows[:, :2] + split.windows[:, 2:])[:, ::-1]
+        shapes = np.where((reach <= shapes).all(axis=1, keepdims=True), split.shapes, shapes)
     for index in np.flatnonzero(shapes.any(axis=1) & (shapes != split.shapes).any(axis=1)):
         path, (height, width), (said_height, said_width) = split.paths[index], shapes[index], split.shapes[index]
         faults[path] = f"{path}: is {width} x {height} px, but its annotations say {said_width} x {said_height}. " + (

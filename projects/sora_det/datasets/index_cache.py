@@ -12,8 +12,9 @@ import logging
 import os
 import time
 import zipfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
 
@@ -29,18 +30,30 @@ Columns = dict[str, np.ndarray]
 # File systems keep time in ticks: of up to 10 ms, or of up to 2 s where they keep no fractions. A file that is
 # younger than a tick could change again unnoticed, so it is not cached yet.
 _FINE_TICK_NS, _COARSE_TICK_NS = 30_000_000, 2_000_000_000
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 
 KEPT_DAYS, KEPT_ENTRIES, KEPT_BYTES = 60, 1000, 4 << 30
+
+_caching = ContextVar("caching", default=True)
+
+
+@contextmanager
+def caching(wanted: bool) -> Iterator[None]:
+    """Turns `cached_columns` off, for more small files than are worth an entry each."""
+    token = _caching.set(wanted)
+    try:
+        yield
+    finally:
+        _caching.reset(token)
 
 
 def cached_columns(kind: str, paths: Sequence[str], read: Callable[[], Columns]) -> Columns:
     """`read()`, or what it returned before if none of the files that it reads has changed."""
-    if not paths:
+    if not paths or not _caching.get():
         return read()
     stamps, settled = _stamps(paths)
     fingerprint = np.frombuffer(hashlib.sha256(_joined(paths) + stamps.tobytes()).digest(), np.uint8)
-    entry = _entry(kind, paths[0])
+    entry = _entry(kind, f"{paths[0]} {len(paths)}")  # train and trainval start with the same file
     columns = _load(entry)
     if np.array_equal(columns.pop("fingerprint", ()), fingerprint):
         return columns

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
+from urllib.parse import unquote
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
@@ -21,16 +22,34 @@ UNNAMED = "all"
 """The name of a split whose files do not say what it is for."""
 
 IMAGE_FOLDER = re.compile(r"(image|img|jpe?g|photo|picture|frame|tile)s?(?![a-z])|^data$", re.IGNORECASE)
-LABEL_FOLDER = re.compile(r"annotation|label|^anns?$|^xmls?$|^gt$|bounding boxes", re.IGNORECASE)
+LABEL_FOLDER = re.compile(r"annotation|label|^ann(s|files)?$|^xmls?$|^gt$|bounding boxes", re.IGNORECASE)
 
-# What archives and disks add, and where detectors write results that look like labels.
-_PASSED_OVER = frozenset({"__MACOSX", "@eaDir", "lost+found", "runs", "work_dirs"})
-_INNER_NAMES = ("images", "jpegimages", "labels", "annotations", "horizontal bounding boxes", "imagesets", "main")
+_LITTER = frozenset({"__MACOSX", "@eaDir", "lost+found"})
+# Where detectors write results that look like labels; and what `predict` writes into a folder with its mark.
+_RUNS = frozenset({"runs", "work_dirs"})
+_RESULTS_MARK = ".sora-det"
+_RESULTS = re.compile(
+    r"yolo|visdrone|dota|cvat|labelstudio|earlier|(instances|summary)\.json|(predictions|zone_counts)\..*"
+)
+_INNER_NAMES = (
+    *("images", "jpegimages", "labels", "labeltxt", "labelxml", "annotations", "annfiles"),
+    *("horizontal bounding boxes", "imagesets", "main", "sequences"),
+)
 _SPLIT_WORDS = re.compile(
-    r"(?<![a-z])(?:(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)"
+    r"(?<![a-z])(?:(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)"
+    r"|(?P<val>val(?:i|id|idate|idation)?|eval(?:uation)?|hold[-_]?out|(?<![^\\/])dev$)"
     r"|(?P<test_dev>test(?:set)?[-_ ]?dev)|(?P<test_challenge>test(?:set)?[-_ ]?challenge)|(?P<test>test(?:ing)?))"
     r"(?:set)?(?![a-z])"
 )
+# Words that say what kind of file a folder holds, and not whose.
+_KIND_WORDS = re.compile(
+    r"(horizontal|oriented) bounding boxes|jpe?g_?images|label(txt|xml)|instances|default"
+    r"|(annotation|annfile|label|image|img|photo|picture|frame|tile)s?"
+    r"|(?<![a-z])(anns?|xmls?|gt|jpe?gs?|txt|json|data|obj|coco|set|split)(?![a-z])"
+)
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_HASH_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
+"""Label Studio puts one before the name of each file that it takes in or exports."""
 
 
 def split_word(text: str) -> str | None:
@@ -45,6 +64,21 @@ def is_inner_folder(name: str) -> bool:
     return rest in _INNER_NAMES or (not rest and split_word(name) is not None)
 
 
+def own_words(path: str) -> tuple[str, ...]:
+    """The words that set a path apart: the same for `images/day_2/valid` and `labels/Day2/val_labels`."""
+    words = _WORD.findall(_KIND_WORDS.sub(" ", normalise_name(path)))
+    return tuple(split_word(word) or word for word in words)
+
+
+def is_plain_split(name: str) -> bool:
+    """Whether a name speaks of a split and nothing else, as `obj_train_data` does and `train_station` does not."""
+    return bool(split_word(name)) and all(map(str.isdigit, own_words(_SPLIT_WORDS.sub(" ", name.lower()))))
+
+
+def without_split(name: str) -> str:
+    return _SPLIT_WORDS.sub("", name.lower())
+
+
 def stem(path: str) -> str:
     return path.rpartition(os.sep)[2].rpartition(".")[0]
 
@@ -55,7 +89,10 @@ def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
 
 
 class Folder:
-    """One folder's listing, sorted, without hidden files. A folder that is not there is empty."""
+    """One folder's listing, sorted, without hidden files. A folder that is not there is empty.
+
+    Results of earlier runs are kept apart, in `passed_over`.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -63,13 +100,18 @@ class Folder:
         self.prefix = os.path.join(path, "")
         self.folders: list[str] = []
         self._by_suffix: dict[str, list[str]] = {}
+        self.passed_over: list[str] = []
+        holds_results, drawn = os.path.isdir(self.prefix + _RESULTS_MARK), f"{DRAWING_MARK}."
         try:
             with os.scandir(path) as entries:
                 for entry in entries:
                     name = entry.name
-                    if name[0] == "." or name in _PASSED_OVER:
+                    if name[0] == "." or name in _LITTER:
                         continue
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
+                    # As data, the drawings of `predict` would train as background with their objects in them.
+                    if name in _RUNS or drawn in name or (holds_results and _RESULTS.fullmatch(name)):
+                        self.passed_over.append(entry.path)
+                    elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
                         self.folders.append(name)
                     elif _is_file_or_broken(entry):
                         self._by_suffix.setdefault(name[name.rfind(".") :].lower(), []).append(entry.path)
@@ -77,7 +119,7 @@ class Folder:
             pass
         except OSError as error:
             raise UserError(f"{path}: cannot be listed ({error.strerror}). Check its permissions.") from error
-        for names in (self.folders, *self._by_suffix.values()):
+        for names in (self.folders, self.passed_over, *self._by_suffix.values()):
             names.sort()
 
     def files(self, *suffixes: str) -> list[str]:
@@ -86,9 +128,7 @@ class Folder:
 
     @cached_property
     def images(self) -> list[str]:
-        """Without the drawings of `predict`, which would train as background with their objects in them."""
-        drawing = f"{DRAWING_MARK}.jpg"
-        return [path for path in self.files(*IMAGE_SUFFIXES) if not path.endswith(drawing)]
+        return self.files(*IMAGE_SUFFIXES)
 
     @cached_property
     def image_finder(self) -> Finder:
@@ -105,7 +145,7 @@ class Folder:
 
 
 class Finder:
-    """Finds a file by its name without the suffix: as spelt if there is one, else in any letter case."""
+    """Finds a file by its name without the suffix: as spelt, else in any letter case, else as Label Studio has it."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
@@ -115,22 +155,41 @@ class Finder:
     def _folded(self) -> dict[str, list[str]]:
         return self._group(normalise_name(stem(path)) for path in self._paths)
 
+    @cached_property
+    def _uploaded(self) -> dict[str, list[str]]:
+        """Apart from the others, names with a hash: two files with different hashes are different files."""
+        names = map(stem, self._paths)
+        return self._group(
+            "#" + _as_uploaded(n[h.end() :]) if (h := _HASH_PREFIX.match(n)) else _as_uploaded(n) for n in names
+        )
+
     def _group(self, keys: Iterable[str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
         for key, path in zip(keys, self._paths, strict=True):
             groups.setdefault(key, []).append(path)
         return groups
 
+    def matches(self, name: str) -> Sequence[str]:
+        """All files that `name` may stand for."""
+        if found := self._exact.get(name) or self._folded.get(normalise_name(name)):
+            return found
+        if hashed := _HASH_PREFIX.match(name):
+            return self._uploaded.get(_as_uploaded(name[hashed.end() :]), ())
+        return self._uploaded.get("#" + _as_uploaded(name), ())
+
     def find(self, name: str, suffix: str = "") -> str | None:
         """`suffix` decides between files that differ in nothing else."""
-        found = self._exact.get(name) or self._folded.get(normalise_name(name))
-        if found is None:
-            return None
+        found = self.matches(name)
         if len(found) > 1 and suffix:
             found = [path for path in found if path.lower().endswith(suffix.lower())] or found
         if len(found) > 1:
             raise UserError(f"{found[0]} and {found[1]}: both could be meant by {name!r}. Rename or remove one.")
-        return found[0]
+        return found[0] if found else None
+
+
+def _as_uploaded(name: str) -> str:
+    """Label Studio quotes names, or drops all but letters, digits and a few signs from them."""
+    return re.sub(r"[^-\w.]", "", normalise_name(unquote(name)).replace(" ", "_"))
 
 
 class Tree:
@@ -144,6 +203,13 @@ class Tree:
         self.file = file
         self._parts_only = parts_only
         self._listings: dict[str, Folder] = {}
+        self.too_deep: list[str] = []
+
+    def at(self, path: str) -> Tree:
+        """The tree of another folder or file, which shares the listings."""
+        tree = Tree(path) if os.path.isdir(path) else Tree(os.path.dirname(path), path)
+        tree._listings = self._listings
+        return tree
 
     def __getitem__(self, path: str) -> Folder:
         if path not in self._listings:
@@ -163,15 +229,19 @@ class Tree:
 
     def files(self, folder: Folder, *suffixes: str) -> list[str]:
         """A folder's files; only the one that was given, if one was."""
-        paths = folder.files(*suffixes)
-        return paths if self.file is None else [path for path in paths if path == self.file]
+        if self.file is None:
+            return folder.files(*suffixes)
+        return [self.file] if self.file.lower().endswith(suffixes) and folder.path == self.root else []
 
     def walk(self, top: str, enter: Callable[[str], object] = bool) -> Iterator[Folder]:
         """`top` and the folders below it whose names `enter` accepts, nearest first, following links."""
         queue: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(top),))]
         for path, ancestors in queue:
             yield self[path]
-            for name in filter(enter, self[path].folders if len(ancestors) <= MAX_DEPTH else ()):
+            if len(ancestors) > MAX_DEPTH:
+                self.too_deep += (self[path].prefix + name for name in self[path].folders if top == self.root)
+                continue
+            for name in filter(enter, self[path].folders):
                 child = os.path.join(path, name)
                 real = os.path.realpath(child) if os.path.islink(child) else os.path.join(ancestors[-1], name)
                 if real not in ancestors:
@@ -207,31 +277,5 @@ class Tree:
         """The names of the folders from the root, which is left out, down to `path`."""
         return [name for name in path[len(self.root) :].split(os.sep) if name]
 
-    def without_copies(self, paths: Sequence[str]) -> list[str]:
-        """Of annotation folders for the same images, such as `labels` and `labels_old`, the plainly named one."""
-        groups: dict[tuple[str | None, ...], list[str]] = {}
-        for path in paths:
-            key = tuple(split_word(name) if LABEL_FOLDER.search(name) else name for name in self.below_root(path))
-            groups.setdefault(key, []).append(path)
-        kept = []
-        for group in groups.values():
-            plain = [p for p in group if all(map(is_inner_folder, filter(LABEL_FOLDER.search, self.below_root(p))))]
-            if len(group) > 1 and len(plain) != 1:
-                raise UserError(f"{group[0]} and {group[1]}: both hold annotations. Give the one to use.")
-            kept += plain or group
-        return kept
-
-    def split_name(self, path: str, *, alone: bool) -> str:
-        """The split that a file or folder belongs to. The root's own name counts only if there is no other split."""
-        name = split_word(path[len(self.root) :])
-        if name is None and alone:
-            parent, last = os.path.split(self.root)
-            name = split_word(last) or (split_word(os.path.basename(parent)) if is_inner_folder(last) else None)
-        return name or UNNAMED
-
-    def by_split(self, folders: Sequence[Folder]) -> dict[str, list[Folder]]:
-        groups: dict[str, list[Folder]] = {}
-        alone = not any(split_word(folder.path[len(self.root) :]) for folder in folders)
-        for folder in folders:
-            groups.setdefault(self.split_name(folder.path, alone=alone), []).append(folder)
-        return groups
+    def holds(self, path: str) -> bool:
+        return path == self.root or path.startswith(os.path.join(self.root, ""))

@@ -1,10 +1,14 @@
-"""Text files: lists of names, and the rows of numbers that VisDrone and YOLO keep in one file per image."""
+"""Text files: lists of names, rows of numbers, and JSON."""
 
 from __future__ import annotations
 
+import codecs
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 
 from sora_det.common.errors import UserError
@@ -15,11 +19,18 @@ from sora_det.datasets.index_cache import Columns
 from sora_det.datasets.readers.folders import Folder, split_word, stem
 from sora_det.datasets.readers.layout import check_box_counts, too_many_boxes
 
-CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels", "labels.txt", "label_list.txt")
+T = TypeVar("T")
 
+_CLASS_LIST = re.compile(
+    r"(predefined_|_)?class(es|_names|_list)?\.txt|(labels|label_list|names)\.txt|.*\.names|_darknet\.labels",
+    re.IGNORECASE,
+)
+_PROSE = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
+# Outside strings: a trailing comma, or what Python writes for a missing altitude or the like.
+_LAX_JSON = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*)*"?)|,(?=\s*[]}])|NaN|-?Infinity')
 _BATCH_FILES, _BATCH_LINES = 256, 200_000
 _LF, _CR = b"\n\r"
-_SPLIT_LISTS = ("train", "val", "valid", "validation", "trainval", "test")
+_SPLIT_LISTS = ("train", "val", "valid", "validate", "validation", "trainval", "test")
 
 
 def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
@@ -27,6 +38,25 @@ def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
         return read_file(path, limit).decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: str, type: type[T], title: str, limit: int = MAX_TEXT_BYTES) -> T:
+    """A file's content as `type`. `title` names its format in an error."""
+    data = read_file(path, limit).removeprefix(codecs.BOM_UTF8)
+    try:
+        try:
+            return msgspec.json.decode(data, type=type, strict=False)
+        except msgspec.DecodeError as error:
+            if "malformed" not in str(error):
+                raise
+        data = _LAX_JSON.sub(lambda match: match[1] or (b"" if match[0] == b"," else b"null"), data)
+        return msgspec.json.decode(data, type=type, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: is not a {title} annotation file ({error}). Correct it, or give another.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UserError(
+            f"{path}{json_line(data, error)}: is not valid JSON in UTF-8 ({error}). Correct it or export it again."
+        ) from error
 
 
 def read_lines(path: str) -> list[tuple[int, str]]:
@@ -39,7 +69,7 @@ def look_like(paths: Sequence[str], row: re.Pattern[str]) -> bool:
     """Whether most rows in a sample of these files match. A few bad rows thus cannot hide a folder from its reader."""
     rows: list[str] = []
     for path in paths[:: len(paths) // 1000 + 1]:
-        lines = (line.strip().rstrip(", \t") for line in read_start(path).splitlines()[:5])
+        lines = (line.strip().rstrip(", \t") for line in read_start(path).splitlines()[:7])
         rows += (line for line in lines if line.lstrip("-")[:1].isdigit())
         if len(rows) >= 30:
             break
@@ -54,28 +84,39 @@ def read_start(path: str) -> str:
         return ""
 
 
-def row_files(folder: Folder) -> list[str]:
-    """A folder's text files, without the class lists and notes that labelling tools leave among them."""
-    litter = tuple(folder.prefix.lower() + name for name in (*CLASS_LISTS, "readme", "license"))
-    images = folder.image_finder
-    return [path for path in folder.files(".txt") if not path.lower().startswith(litter) or images.find(stem(path))]
+def label_files(folder: Folder, files: list[str]) -> list[str]:
+    """Some of a folder's files, without the lists and notes that labelling tools leave among the labels."""
+    start = len(folder.prefix)
+    litter = {
+        path
+        for path in files
+        if (not path[start].isdigit() and (_CLASS_LIST.fullmatch(path, start) or _PROSE.match(path, start)))
+        or path.endswith(".aux.xml")
+    }
+    litter = {path for path in litter if path.endswith(".aux.xml") or not folder.image_finder.matches(stem(path))}
+    return [path for path in files if path not in litter] if litter else files
 
 
-def class_list(folder: Folder) -> str | None:
-    """The file in a folder that lists class names, one a line."""
-    wanted = {folder.prefix.lower() + name for name in CLASS_LISTS}
-    paths = folder.files(".txt", ".names", ".labels")
-    return next((path for path in paths if path.lower() in wanted and read_lines(path)), None)
+def is_class_list(path: str) -> bool:
+    """Whether a file is named like a list of class names."""
+    return bool(_CLASS_LIST.fullmatch(os.path.basename(path)))
+
+
+def class_list_files(folder: Folder) -> list[str]:
+    """The files in a folder that list class names, one a line."""
+    start = len(folder.prefix)
+    paths = (path for path in folder.files(".txt", ".names", ".labels") if _CLASS_LIST.fullmatch(path, start))
+    return [path for path in paths if not folder.image_finder.matches(stem(path)) and read_lines(path)]
 
 
 def split_lists(folder: Folder) -> dict[str, str]:
     """The files in a folder that list a split's images, by split."""
-    paths = [path for path in folder.files(".txt") if stem(path).lower() in _SPLIT_LISTS]
+    paths = [path for path in folder.files(".txt") if path[len(folder.prefix) : -4].lower() in _SPLIT_LISTS]
     return {split_word(stem(path)) or "": path for path in paths if read_lines(path)}
 
 
 def missing_image(listing: str, number: int, line: str) -> UserError:
-    return _row_error(listing, number, line, "names an image that was not found. Correct or remove the line")
+    return row_error(listing, number, line, "names an image that was not found. Correct or remove the line")
 
 
 def read_rows(
@@ -105,11 +146,39 @@ def read_rows(
     return {"rows": np.concatenate(tables), "counts": np.array(counts, np.int64)}
 
 
+def read_ragged(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For rows of any length, parted by spaces: all their numbers, the length of each row, the rows in each file."""
+    values, lengths = [np.zeros(0)], [np.zeros(0, np.int32)]
+    counts: list[int] = []
+    total = 0
+    with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
+        for batch, files in _batches(paths):
+            table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], None, None)
+            if table is None:
+                parsed = [_parse_lines(path, lambda line: numbers(line.split())) for path in batch]
+                values.append(np.array([number for rows in parsed for row in rows for number in row], np.float64))
+                lengths.append(np.array([len(row) for rows in parsed for row in rows], np.int32))
+                counts += map(len, parsed)
+            else:
+                values.append(table.ravel())
+                lengths.append(np.full(len(table), table.shape[1], np.int32))
+                counts += map(len, files)
+            check_box_counts(batch, counts[-len(batch) :], total)
+            total += len(lengths[-1])
+            bar.update(len(batch))
+    return np.concatenate(values), np.concatenate(lengths), np.array(counts, np.int64)
+
+
+def line_of_row(path: str, row: int) -> str:
+    """The line of a file's nth row, to follow its name."""
+    return f", line {read_lines(path)[row][0]}"
+
+
 def refuse_rows(paths: Sequence[str], counts: np.ndarray, bad: np.ndarray, fault: str) -> None:
     """Raise a UserError with the file and line of the first of `read_rows`' rows that is marked `bad`."""
     if bad.any():
         path, place = locate_row(paths, counts, int(bad.argmax()))
-        raise _row_error(path, *read_lines(path)[place], fault)
+        raise row_error(path, *read_lines(path)[place], fault)
 
 
 def locate_row(paths: Sequence[str], counts: np.ndarray, row: int) -> tuple[str, int]:
@@ -126,7 +195,7 @@ def json_line(data: bytes, error: Exception) -> str:
 
 def numbers(fields: Sequence[str]) -> list[float]:
     try:
-        return [float(field) for field in fields]
+        return list(map(float, fields))
     except ValueError:
         raise ValueError("holds something other than plain numbers. Correct or remove the line") from None
 
@@ -146,14 +215,14 @@ def _batches(paths: Sequence[str]) -> Iterator[tuple[Sequence[str], list[list[st
             files, lines = [], 0
 
 
-def _parse_regular(lines: list[str], columns: int, delimiter: str | None) -> np.ndarray | None:
+def _parse_regular(lines: list[str], columns: int | None, delimiter: str | None) -> np.ndarray | None:
     if not any(lines):
         return None
     try:
         table = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
     except ValueError:
         return None
-    return table if table.shape == (len(lines), columns) else None
+    return table if table.shape == (len(lines), columns or table.shape[1]) else None
 
 
 def _parse_lines(path: str, parse_line: Callable[[str], list[float]]) -> list[list[float]]:
@@ -162,9 +231,9 @@ def _parse_lines(path: str, parse_line: Callable[[str], list[float]]) -> list[li
         try:
             rows.append(parse_line(line))
         except ValueError as error:
-            raise _row_error(path, number, line, str(error)) from error
+            raise row_error(path, number, line, str(error)) from error
     return rows
 
 
-def _row_error(path: str, number: int, line: str, fault: str) -> UserError:
+def row_error(path: str, number: int, line: str, fault: str) -> UserError:
     return UserError(f"{path}, line {number}: {line[:80]!r} {fault}.")

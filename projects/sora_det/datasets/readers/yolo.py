@@ -1,228 +1,149 @@
-"""YOLO: rows of `class cx cy w h` in `labels/` or beside the images, with or without a `data.yaml`."""
+"""YOLO: for each image, rows of `class cx cy w h` or of a class and a polygon, in fractions of its sides."""
 
 from __future__ import annotations
 
-import logging
-import os
 import re
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_CLASSES
-from sora_det.datasets.annotations import Kind, Split
-from sora_det.datasets.image_checks import header_shapes, refuse_images
-from sora_det.datasets.index_cache import Columns, cached_columns
-from sora_det.datasets.readers.folders import (
-    IMAGE_FOLDER,
-    LABEL_FOLDER,
-    Finder,
-    Folder,
-    Tree,
-    is_inner_folder,
-    split_word,
-    stem,
-)
-from sora_det.datasets.readers.layout import (
-    Layout,
-    build_split,
-    counts_per_image,
-    distinct_classes,
-    rows_beyond,
-    warn_about,
-)
-from sora_det.datasets.readers.text import (
-    class_list,
-    look_like,
-    missing_image,
-    numbers,
-    read_lines,
-    read_rows,
-    refuse_rows,
-    row_files,
-    split_lists,
-)
-from sora_det.datasets.readers.yolo_yaml import description_files, read_description
+from sora_det.datasets.annotations import Polygons, offsets_of
+from sora_det.datasets.readers.layout import rows_beyond
+from sora_det.datasets.readers.source import ClassList, Format
+from sora_det.datasets.readers.table import Header, Table, cached_table
+from sora_det.datasets.readers.text import line_of_row, locate_row, look_like, read_ragged, refuse_rows
 
-TITLE = "YOLO"
 _ROW = re.compile(r"[-+\d.eE]+(\s+[-+\d.][-+\d.,eE]*){4,}")
+_NOT_A_ROW = "should be `class cx cy w h`, or a class and a polygon's points. Correct or remove it"
+_NOT_FRACTIONS = "is not in fractions of the image's size. Divide x by the width and y by the height"
+_FURTHEST = 2
+
+Refuse = Callable[[np.ndarray, str], None]
 
 
-def locate(tree: Tree) -> list[str]:
-    """The folders of labels."""
-    return [folder.path for folder in tree.folders if look_like(tree.files(folder, ".txt"), _ROW)]
+def _read(files: list[str], class_list: ClassList | None) -> Table:
+    keypoints = bool(class_list and class_list.keypoints)
+    table = cached_table("yolo" + "-keypoints" * keypoints, files, partial(_read_files, files, keypoints))
+    if class_list:
+        fault = f"has a class outside 0 to {len(class_list.names) - 1}. Correct the first number, or add the class to"
+        refuse_rows(files, table.counts, table.labels >= len(class_list.names), f"{fault} {class_list.path}")
+    return table
 
 
-def read(tree: Tree, found: list[str]) -> Layout:
-    """A data set of plain folders."""
-    folders: dict[str, Folder] = {}
-    orphans = []
-    for path in tree.without_copies(found):
-        candidates = (tree[path], *tree.twins(path, LABEL_FOLDER, IMAGE_FOLDER), *_outer(tree, path))
-        files = tree.files(tree[path], ".txt")
-        labelled = (each for each in candidates if each.images and any(map(each.image_finder.find, map(stem, files))))
-        if folder := next(labelled, None):
-            folders[folder.path] = folder
+def _read_files(files: list[str], keypoints: bool) -> Table:
+    values, lengths, counts = read_ragged(files)
+    header, refuse = Header(fractions=True), partial(refuse_rows, files, counts)
+    refuse(lengths < 5, _NOT_A_ROW)
+    polygons = None
+    if (lengths == 5).all():
+        rows = values.reshape(-1, 5)
+    else:
+        starts = offsets_of(lengths)[:-1]
+        rows = values[starts[:, None] + np.arange(5)]
+        if keypoints or _has_keypoints(values, lengths):
+            meaning, outlined = "keypoints", np.zeros(len(rows), bool)
         else:
-            orphans.append(path)
-    if not folders:
-        raise UserError(
-            f"{orphans[0]}: holds YOLO labels, which are fractions of an image's size, but their images were not "
-            "found. Put them in a folder `images` beside `labels`."
-        )
-    warn_about(orphans, "labels without a folder of images, so not used")
-    for folder in tree.folders:  # splits without labels, and folders of background images within a split
-        names = tree.below_root(folder.path)
-        in_images = any(IMAGE_FOLDER.search(name) and is_inner_folder(name) for name in names)
-        if folder.images and in_images and is_inner_folder(names[0]) and any(map(split_word, names)):
-            folders.setdefault(folder.path, folder)
-    groups = tree.by_split(list(folders.values()))
-    images = {name: [path for folder in group for path in folder.images] for name, group in groups.items()}
-    if not tree.file and len(images) == 1:
-        images = _listed_splits(tree, *images.values()) or images
-    if tree.file:
-        images = {name: [path for path in paths if stem(path) == stem(tree.file)] for name, paths in images.items()}
-    classes = _nearby_classes(tree, found[0])
-    splits = {name: partial(read_split, tree, name, paths, classes) for name, paths in images.items()}
-    return Layout("yolo", classes, dict(splits)) if classes else _numbered(tree, [read() for read in splits.values()])
-
-
-def read_split(tree: Tree, name: str, paths: list[str], classes: tuple[str, ...], keypoints: bool = False) -> Split:
-    """The split of these images. Without `classes`, any class number is taken."""
-    paired = _label_files(tree, paths)
-    files = [file for file in paired if file]
-    limit = len(classes) or MAX_CLASSES
-    columns = cached_columns(f"yolo{limit}{'k' * keypoints}", files, partial(_read_files, files, limit, keypoints))
-    shapes, faults = header_shapes(paths)
-    refuse_images(name, list(faults.values()))
-    rows, counts = columns["rows"], counts_per_image(paired, columns["counts"])
+            meaning, outlined = _further_columns(values, lengths, counts, rows, refuse)
+        if (further := (lengths > 5) & ~outlined).any():
+            message = f"YOLO rows read as a box with {meaning}"
+            header.remark(
+                message, locate_row(files, counts, int(further.argmax()))[0], int(further.sum()), problem=False
+            )
+        if outlined.any():
+            polygons = _polygons(values, lengths, outlined, rows, refuse)
+    refuse(rows_beyond(rows[:, :1], MAX_CLASSES - 1), "does not start with a class's number. Correct it")
+    labels = rows[:, 0].astype(np.int16)
+    refuse((labels != rows[:, 0]) | (labels < 0), "does not start with a class's number. Correct it")
+    refuse(rows_beyond(rows[:, 1:], _FURTHEST), _NOT_FRACTIONS)
     boxes = np.empty((len(rows), 4))
-    for axis in (0, 1):
-        low, high, sides = boxes[:, axis], boxes[:, 2 + axis], np.repeat(shapes[:, 1 - axis], counts)
-        np.divide(rows[:, 3 + axis], 2, out=high)  # in place: there can be millions of rows
+    for axis in (0, 1):  # in place: there can be millions of rows
+        low, high = boxes[:, axis], boxes[:, 2 + axis]
+        np.divide(rows[:, 3 + axis], 2, out=high)
         np.subtract(rows[:, 1 + axis], high, out=low)
         high += rows[:, 1 + axis]
-        low *= sides
-        high *= sides
-    return build_split(
-        name,
-        "yolo",
-        classes,
-        range(len(classes)),
-        paths=paths,
-        shapes=shapes,
-        counts=counts,
-        boxes=boxes,
-        labels=rows[:, 0],
-        kinds=np.full(len(rows), Kind.OBJECT, np.uint8),
-        labelled=bool(files),
-    )
+    return Table(header, counts, boxes, labels, np.zeros(len(rows), np.uint8), polygons=polygons)
 
 
-def _listed_splits(tree: Tree, paths: list[str]) -> dict[str, list[str]]:
-    """Darknet keeps all images together, and lists those of each split in `train.txt` and the like."""
-    above = os.path.commonpath(list({path.rpartition(os.sep)[0] or os.sep for path in paths}))
-    places = [folder for folder in tree.folders if os.path.join(above, "").startswith(folder.prefix)]
-    lists = {name: path for folder in places for name, path in split_lists(folder).items()}
-    if not lists:
-        return {}
-    finder = Finder(paths)
-    splits: dict[str, set[str]] = {}
-    for name, listing in lists.items():
-        for number, line in read_lines(listing):
-            file_name = line.replace("\\", "/").rpartition("/")[2]
-            path = finder.find(*os.path.splitext(file_name)) or finder.find(file_name)
-            if path is None:
-                raise missing_image(listing, number, line)
-            splits.setdefault(name, set()).add(path)
-    return {name: sorted(listed) for name, listed in splits.items()}
+def _has_keypoints(values: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether every box is followed by the same number of points with a visibility of 0, 1 or 2."""
+    length = int(lengths[0])
+    regular = length > 5 and length % 3 == 2 and (lengths == length).all()
+    return bool(regular and np.isin(values.reshape(-1, length)[:, 7::3], (0, 1, 2)).all())
 
 
-def _outer(tree: Tree, labels: str) -> list[Folder]:
-    """The folder around `labels`: some tools put the labels in a folder among the images."""
-    parent, name = os.path.split(labels)
-    return [tree[parent]] if name.lower() == "labels" else []
+def _further_columns(
+    values: np.ndarray, lengths: np.ndarray, counts: np.ndarray, rows: np.ndarray, refuse: Refuse
+) -> tuple[str, np.ndarray]:
+    """What the rows of six and seven numbers hold besides a box, and which rows are polygons.
 
+    A track id is whole and occurs once in a file, which tells it from an angle or a triangle's coordinate.
+    """
+    starts, owners = offsets_of(lengths)[:-1], np.repeat(np.arange(len(counts)), counts)
 
-def _label_files(tree: Tree, paths: list[str]) -> list[str | None]:
-    """Each image's label file: in the `labels` folder that mirrors its own, else beside it."""
-    groups: dict[str, list[str]] = {}
-    for path in paths:
-        groups.setdefault(path.rpartition(os.sep)[0], []).append(path)
-    paired: dict[str, str | None] = {}
-    given = os.path.join(tree.root, "")
-    for place, images in groups.items():
-        folder = tree[place]
-        inner = [tree[child]] if (child := folder.child("labels")) else []
-        candidates = [*tree.twins(place, IMAGE_FOLDER, LABEL_FOLDER), folder, *inner]
-        candidates.sort(
-            key=lambda each: (not each.prefix.startswith(given), "labels" not in each.path.lower().split(os.sep))
-        )
-        for candidate in candidates:
-            finder = Finder(files := row_files(candidate))
-            if any(finder.find(stem(path)) for path in images):
-                break
+    def column(marked: np.ndarray, place: int) -> np.ndarray:
+        return values[starts[marked] + place]
+
+    def scores(marked: np.ndarray, place: int) -> bool:
+        return bool(((column(marked, place) > 0) & (column(marked, place) <= 1)).all())
+
+    def tracks(marked: np.ndarray, place: int) -> bool:
+        ids = column(marked, place)
+        if not (np.isfinite(ids).all() and (ids % 1 == 0).all()):
+            return False
+        keys = np.stack([owners[marked], rows[marked, 0], ids])[:, ids >= 0]  # -1 is a box without a track
+        return not (np.diff(keys[:, np.lexsort(keys)]) == 0).all(axis=0).any()
+
+    six, seven, outlined = lengths == 6, lengths == 7, lengths > 7
+    refuse(outlined & (lengths % 2 == 0), _NOT_A_ROW)
+    meaning = "a score and a track id"
+    if seven.any():
+        tracked = (scores(seven, 5) and tracks(seven, 6)) or (tracks(seven, 5) and scores(seven, 6))
+        if not tracked or (outlined.any() and max(column(seven, 5).max(), column(seven, 6).max()) <= 1):
+            if not outlined.any():
+                refuse(
+                    seven,
+                    "may be a triangle, or a box with two more numbers that are not a score and a track id. "
+                    "Keep the first five numbers of a box, or repeat a triangle's last point",
+                )
+            outlined |= seven
+    if six.any():
+        if tracks(six, 1) and scores(six, 5) and column(six, 3).all() and (column(six, 1).any() or six.sum() == 1):
+            meaning = "a track id before it"
+            rows[six, 1:] = values[starts[six, None] + np.arange(2, 6)]
+        elif scores(six, 5) or tracks(six, 5):
+            meaning = "a track id" if tracks(six, 5) else "a score"
         else:
-            files = row_files(candidates[0])
-        owners: dict[str, str] = {}
-        for path in images:
-            file = paired[path] = finder.find(stem(path))
-            if file and owners.setdefault(file, path) != path:
-                raise UserError(f"{file}: could label both {owners[file]} and {path}. Rename or remove one image.")
-        if len(images) == len(folder.images) and not tree.file:
-            warn_about([file for file in files if file not in owners], "no image of that name, so not used")
-    return [paired[path] for path in paths]
+            fault = "has a sixth number that is not a score or a track id. If it is an angle, write the four corners"
+            refuse(six, f"{fault}; else remove it")
+    return meaning, outlined
 
 
-def _nearby_classes(tree: Tree, labels: str) -> tuple[str, ...]:
-    """The names in the nearest `data.yaml` or class list at or above a folder of labels."""
-    place = labels
-    while True:
-        if descriptions := description_files(tree[place]):
-            return read_description(descriptions[0]).classes
-        if path := class_list(tree[place]):
-            return distinct_classes([name for _, name in read_lines(path)], path)
-        parent, name = os.path.split(place)
-        if len(place) <= len(tree.root) and not (
-            is_inner_folder(name) or (place == labels and LABEL_FOLDER.search(name))
-        ):
-            return ()
-        place = parent
+def _polygons(
+    values: np.ndarray, lengths: np.ndarray, outlined: np.ndarray, rows: np.ndarray, refuse: Refuse
+) -> Polygons:
+    """The outlines of the rows marked, whose boxes are written into `rows`."""
+    coordinates = np.repeat(outlined, lengths)
+    coordinates[offsets_of(lengths)[:-1]] = False
+    polygons = Polygons(offsets_of(np.where(outlined, lengths // 2, 0)), values[coordinates].reshape(-1, 2))
+    firsts = polygons.offsets[:-1][outlined]
+    low, high = (extreme.reduceat(polygons.vertices, firsts) for extreme in (np.minimum, np.maximum))
+    far = outlined.copy()
+    far[outlined] = rows_beyond(np.hstack([low, high]), _FURTHEST)
+    refuse(far, _NOT_FRACTIONS)
+    rows[outlined, 1:] = np.hstack([(low + high) / 2, high - low])
+    return polygons
 
 
-def _numbered(tree: Tree, splits: list[Split]) -> Layout:
-    logging.getLogger("sora_det").info(
-        "%s has no class names, so the numbers serve. To name them, list them in classes.txt.", tree.root
-    )
-    ids = tuple(range(max(int(split.labels.max(initial=0)) for split in splits) + 1))
-    classes = tuple(map(str, ids))
-    return Layout("yolo", classes, {s.name: partial(replace, s, classes=classes, category_ids=ids) for s in splits})
-
-
-def _read_files(files: list[str], class_count: int, keypoints: bool) -> Columns:
-    columns = read_rows(files, 5, None, partial(_parse_line, keypoints=keypoints))
-    rows = columns["rows"]
-    refuse = partial(refuse_rows, files, columns["counts"])
-    refuse(
-        ~np.isin(rows[:, 0], range(class_count)),
-        f"has a class outside 0 to {class_count - 1}. Correct the first number, or add the class to the names",
-    )
-    refuse(
-        rows_beyond(rows[:, 1:], 2),
-        "is not in fractions of the image's size. Divide x by the width and y by the height",
-    )
-    return columns
-
-
-def _parse_line(line: str, keypoints: bool) -> list[float]:
-    row = numbers(line.split())
-    if len(row) == 5 or (keypoints and len(row) > 5):
-        return row[:5]
-    if len(row) < 7 or len(row) % 2 == 0:
-        raise ValueError("should be `class cx cy w h`, or a class and a polygon's points. Correct or remove it")
-    if not np.isfinite(row).all():
-        raise ValueError("holds a number that is not finite. Correct or remove it")
-    left, top, right, bottom = min(row[1::2]), min(row[2::2]), max(row[1::2]), max(row[2::2])
-    return [row[0], (left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+FORMAT = Format(
+    "yolo",
+    "YOLO",
+    ".txt",
+    lambda tree, folder, files: files if look_like(files, _ROW) else [],
+    _read,
+    per_image=True,
+    numbered=True,
+    points=True,
+    where=line_of_row,
+)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_CLASSES, MAX_YAML_BYTES
@@ -12,6 +12,7 @@ from sora_det.common.reading import read_file
 from sora_det.datasets.readers.folders import Folder, Tree, split_word
 from sora_det.datasets.readers.layout import distinct_classes
 from sora_det.datasets.readers.text import missing_image, read_lines, read_text
+from sora_det.media.images import IMAGE_SUFFIXES
 
 _CLASS_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _SPLIT_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
@@ -26,6 +27,7 @@ class Description:
     root: str
     splits: dict[str, list[str]]
     keypoints: bool
+    _images: dict[str, list[str]] = field(default_factory=dict, repr=False)
 
     def place(self, tree: Tree, entry: str) -> str | None:
         """Where a folder or list is. `path` often names the author's disk, so the file's own folder is tried too."""
@@ -43,8 +45,20 @@ class Description:
             filter(None, (_find(tree, here, tail) for tail in tails if split_word(tail) == split_word(entry))), None
         )
 
+    def present(self, tree: Tree) -> list[str]:
+        """The splits' names. Exports name a test folder even when they hold none."""
+        absent = len(self.splits) > 1 and not any(self.place(tree, entry) for entry in self.splits.get("test", ()))
+        return [name for name in self.splits if name != "test" or not absent]
+
+    def lists(self, tree: Tree) -> list[str]:
+        """The files that it names."""
+        places = (self.place(tree, entry) for entries in self.splits.values() for entry in entries)
+        return [place for place in places if place and place.lower().endswith(".txt")]
+
     def images(self, tree: Tree, name: str) -> list[str]:
         """The paths of a split's images."""
+        if name in self._images:
+            return self._images[name]
         paths: list[str] = []
         for entry in self.splits[name]:
             place = self.place(tree, entry)
@@ -54,11 +68,13 @@ class Description:
                 )
             if os.path.isdir(place):
                 paths += (path for folder in tree.walk(place) for path in folder.images)
+            elif place.lower().endswith(tuple(IMAGE_SUFFIXES)):
+                paths.append(place)
             else:
                 paths += self._listed(tree, place)
         if not paths:
             raise UserError(f"{self.path}: the {name} split holds no images. Correct its path.")
-        return sorted(set(paths))
+        return self._images.setdefault(name, sorted(dict.fromkeys(paths)))
 
     def _listed(self, tree: Tree, listing: str) -> list[str]:
         paths = []
@@ -102,7 +118,7 @@ def read_description(path: str) -> Description:
         raise UserError(f"{path}: is not a YOLO data file. It needs `train`, `val` and `names`.")
     content = {key.lower(): value for key, value in content.items() if value not in ("", "null", "~", "None", [])}
     splits = {}
-    for key in ("train", "val", "valid", "validation", "test"):
+    for key in ("train", "val", "valid", "validate", "validation", "eval", "test"):
         if key in content:
             splits[split_word(key) or key] = _paths(path, key, content[key])
     root = _paths(path, "path", content.get("path", ""))[0]
