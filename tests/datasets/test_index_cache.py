@@ -17,7 +17,7 @@ from sora_det.datasets.readers import coco, visdrone, voc, yolo
 FORMATS = {
     "visdrone": (write_visdrone, "annotations", visdrone, "_read_files"),
     "yolo": (write_yolo, "labels", yolo, "_read_files"),
-    "voc": (write_voc, "annotations", voc, "read_files"),
+    "voc": (write_voc, "annotations", voc, "_read_files"),
     "coco": (write_coco, "boxes.json", coco, "_read_file"),
 }
 

@@ -70,7 +70,7 @@ def test_yolo_polygons_and_keypoints_become_boxes(tmp_path):
 
 @pytest.mark.parametrize(
     "row",
-    ["2 .5 .5 .1 .1", "-1 .5 .5 .1 .1", "car .5 .5 .1 .1", "0 50 50 10 10", "0 0,5 0,5 0,1 0,1", "0 .5 .5 .1 .1 .9",
+    ["2 .5 .5 .1 .1", "-1 .5 .5 .1 .1", "car .5 .5 .1 .1", "0 50 50 10 10", "0 0,5 0,5 0,1 0,1", "0 .5 .5 .1 .1 1.9",
      "0 .5 .5 .1", "0 .5 nan .1 .1", "0 .1 .1 nan .2 .3 .3"],
 )  # fmt: skip
 def test_yolo_names_the_bad_line(tmp_path, row):
@@ -107,9 +107,10 @@ def test_yolo_without_names_or_with_stray_files(tmp_path, caplog):
         scene.save(tmp_path / "images")
     for name in ("a000", "lost"):
         write(tmp_path / "labels" / f"{name}.txt", "2 .5 .5 .1 .1")
-    split = open_dataset(tmp_path).split()
-    assert (split.classes, split.offsets.tolist()) == (("0", "1", "2"), [0, 1, 1])
-    assert "lost.txt: no image" in caplog.text
+    dataset = open_dataset(tmp_path)
+    dataset.report()
+    assert (dataset.classes, dataset.split().offsets.tolist()) == (("0", "1", "2"), [0, 1, 1])
+    assert f"without an image of their name: 1 ({tmp_path / 'labels' / 'lost.txt'})" in caplog.text
     (tmp_path / "images" / "a000.png").write_bytes((tmp_path / "images" / "a001.jpg").read_bytes())
     with pytest.raises(UserError, match=r"a000.jpg and .*a000.png"):
         open_dataset(tmp_path).split()
@@ -228,7 +229,7 @@ def test_dior(tmp_path):
             write_voc(scenes, images, tmp_path / "Annotations" / f"{kind} Bounding Boxes")
         write(tmp_path / "ImageSets" / "Main" / f"{name}.txt", "".join(f"{scene.name}\r\n" for scene in scenes))
     dataset = open_dataset(tmp_path)
-    train, test = dataset.for_training("trainval", "test")
+    train, test = dataset.split("trainval"), dataset.split("test")
     assert (dataset.format, train.image_ids, test.image_ids) == ("dior", ["a000", "a001", "b000"], ["c000"])
     assert (len(dataset.classes), train.labels.tolist(), train.offsets.tolist()) == (20, [8] * 6, [0, 3, 3, 6])
     check_images(train)

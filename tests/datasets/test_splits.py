@@ -48,9 +48,9 @@ def test_names_win_if_the_data_has_them(tmp_path):
     def chosen(*names):
         return [(split.name, len(split)) for split in dataset.for_training(*names)]
 
-    assert chosen("trainval", "test") == [("trainval", 5), ("test", 1)]
     assert chosen() == chosen("other", "test-challenge") == [("train", 3), ("val", 2)]
-    assert chosen("trainval") == [("trainval", 3), ("val", 2)]
+    assert chosen("trainval") == chosen("trainval", "test") == [("train", 4), ("val", 1)]
+    assert chosen("trainval", "val") == [("trainval", 3), ("val", 2)]
     with pytest.raises(UserError, match="Choose from: train, val, test"):
         dataset.split("tset")
 

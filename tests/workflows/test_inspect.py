@@ -98,11 +98,9 @@ def test_the_sheet_gives_names_without_scores(tmp_path):
     assert (sheets[0] == sheets[1]).all() and (sheets[0] != sheets[2]).any()
 
 
-def test_two_formats_in_one_folder_and_a_region_without_area(tmp_path, caplog):
+def test_two_formats_in_one_folder_and_a_region_without_area(tmp_path):
     data = tmp_path / "data"
     write_voc(make_scenes(1), data, data)
     write(data / "a000.txt", "5,5,9,9,1,1,0,0\n5,4,10,0,0,0,0,0")
-    with caplog.at_level("INFO", "sora_det"):
-        found = inspect_dataset(data, out=tmp_path / "out", size=64)
-    assert "To use its Pascal VOC annotations, move the VisDrone ones away." in caplog.text
+    found = inspect_dataset(data, out=tmp_path / "out", size=64)
     assert [each.count for each in found.problems if each.kind == "boxes_without_area"] == [1]

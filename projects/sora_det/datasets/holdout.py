@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sora_det.common.files import common_folder
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import measure_files
 from sora_det.datasets.readers.folders import stem
@@ -62,7 +63,7 @@ def _hashed(seed: int, name: str) -> bytes:
 def _groupings(split: Split) -> Iterator[tuple[str, Sequence[str], float]]:
     """Words for a way of grouping, each image's group, and the largest share that a group may be."""
     folders = [path.rpartition(os.sep)[0] for path in split.paths]
-    start = len(os.path.commonpath(list(set(folders))))
+    start = len(common_folder(set(folders)))
     folders = [folder[start:].replace(os.sep, "/") for folder in folders]
     names = [_COPY_MARKS.sub("", stem(path)) for path in split.paths]
     if split.groups is not None:

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import common_folder
 from sora_det.common.names import normalise_name
 from sora_det.datasets.annotations import (
     NO_CLASS,
@@ -309,5 +310,5 @@ def _ids_from_names(paths: list[str]) -> list[int | str]:
     ids: list[int | str] = [stem(path) for path in paths]
     if len(set(ids)) == len(ids):
         return ids
-    start = len(os.path.join(os.path.commonpath(list({path.rpartition(os.sep)[0] or os.sep for path in paths})), ""))
+    start = len(os.path.join(common_folder({path.rpartition(os.sep)[0] or os.sep for path in paths}), ""))
     return [path[start:].rpartition(".")[0].replace(os.sep, "/") for path in paths]

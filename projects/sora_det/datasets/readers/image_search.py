@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sora_det.common.errors import UserError
+from sora_det.common.files import common_folder
 from sora_det.datasets.readers.folders import (
     IMAGE_FOLDER,
     LABEL_FOLDER,
@@ -95,7 +96,7 @@ def _candidates(tree: Tree, path: str, chosen: bool) -> dict[str, bool]:
     # Splits often number their images alike, so another split's folder is never searched.
     words = {}
     for each in dict.fromkeys(folders):
-        below = each[len(tree.root if chosen else os.path.commonpath([each, here])) :].split(os.sep)
+        below = each[len(tree.root if chosen else common_folder([each, here])) :].split(os.sep)
         words[each] = split_word("/".join(filter(is_inner_folder, below)))
     allowed = {each: own for each, own in words.items() if word is None or own in (None, word, _POOLS.get(word))}
     return {each: word is not None and own == word for each, own in allowed.items()}
@@ -127,7 +128,7 @@ def _best_folder(path: str, folders: dict[str, bool], lookup: _Lookup, sample: l
                 (pair for pair in pairs if all(pair) and pair[0] != pair[1] and not same_file(pair)), None
             ):  # type: ignore[arg-type]
                 raise UserError(f"{path}: could be about {clash[0]} or about {clash[1]}. {_GIVE_BOTH}")
-    named = ranks[best][2] > len(own_words(os.path.commonpath([best, path])))
+    named = ranks[best][2] > len(own_words(common_folder([best, path])))
     return best, [] if named else [folder for folder in folders if folder != best]
 
 
