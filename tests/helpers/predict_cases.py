@@ -77,7 +77,7 @@ def save_raster(path, pixels, *, meanings=None, mask=None, **profile):
 def save_video(path, frames, *, rate=10, rotation=0, sound_seconds=0, **options):
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream("libx264", rate, options={"crf": "8", "preset": "ultrafast", "g": "5"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         if rotation:
             stream.set_display_rotation(rotation)
         if sound_seconds:

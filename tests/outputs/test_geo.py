@@ -1,20 +1,22 @@
 import json
 import math
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
+import shapely
 from PIL import Image
 from rasterio import Affine
 
+from helpers.gdal_tools import features, gdal, needs_gdal
 from helpers.predict_cases import CLASSES, UTM, records, save_photo, save_raster, scene
+from media.test_remote import certificate, https  # noqa: F401
 from sora_det import Detections, UserError
+from sora_det.cli.main import main
+from sora_det.datasets.gis.layers import read_layer
 from sora_det.inference.geo import to_geojson
 from sora_det.inference.gps import Position, gps_position
 from sora_det.workflows.predict import predict
 
-needs_gdal = pytest.mark.skipif(not shutil.which("gdaltransform"), reason="needs GDAL's command-line tools")
 EARTH_RADIUS = 6378137
 
 
@@ -27,10 +29,6 @@ def signed_area(ring):
     return (x[:-1] @ y[1:] - x[1:] @ y[:-1]) / 2
 
 
-def gdal(*command, text=None):
-    return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
-
-
 def test_web_mercator_by_its_formula(tmp_path):
     path = save_raster(tmp_path / "a.tif", scene(), crs="EPSG:3857", transform=Affine(0.5, 0, 1e6, 0, -0.5, 6e6))
     [feature] = to_geojson(found((10, 20, 30, 60)), path)["features"]
@@ -39,7 +37,12 @@ def test_web_mercator_by_its_formula(tmp_path):
     north, south = (math.degrees(math.atan(math.sinh((6e6 - y / 2) / EARTH_RADIUS))) for y in (20, 60))
     expected = [[west, north], [west, south], [east, south], [east, north], [west, north]]
     np.testing.assert_allclose(ring, expected, rtol=0, atol=6e-9)
-    assert feature["properties"] == {"class": "car", "category_id": 1, "score": 0.5, "bbox_px": [10, 20, 20, 40]}
+    shrink = math.cos(math.radians(north))
+    assert feature["properties"] == {
+        "class": "car", "class_id": 1, "score": 0.5, "x_px": 10, "y_px": 20, "width_px": 20, "height_px": 40,
+        "width_m": pytest.approx(10 * shrink, 0.005), "height_m": pytest.approx(20 * shrink, 0.005),
+        "area_m2": pytest.approx(200 * shrink**2, 0.005),
+    }  # fmt: skip
     assert to_geojson(found(), path) == {"type": "FeatureCollection", "features": []}
 
 
@@ -81,7 +84,7 @@ def test_boxes_are_cut_at_the_antimeridian(tmp_path, place):
         for feature in to_geojson(found((0, 0, 10, 10), (0, 0, 120, 10), (110, 0, 120, 10)), path)["features"]
     )
     assert west["coordinates"][0][0][0] > 179 and -180 < east["coordinates"][0][0][0] < -179
-    [before], [after] = crossing["coordinates"]
+    [after], [before] = sorted(crossing["coordinates"])
     assert crossing["type"] == "MultiPolygon"
     assert max(x for x, _ in before) == 180 and min(x for x, _ in after) == -180
     assert min(signed_area(before), signed_area(after)) > 0
@@ -93,7 +96,7 @@ def test_boxes_are_cut_at_the_antimeridian(tmp_path, place):
     "place", [{"crs": None}, {"transform": None}, {"crs": 'LOCAL_CS["site",UNIT["metre",1]]'}, {"crs": "EPSG:4326"}]
 )
 def test_a_raster_with_no_place_is_refused_before_any_work(tmp_path, place):
-    with pytest.raises(UserError, match=r"a\.tif: .*GeoJSON needs"):
+    with pytest.raises(UserError, match=r"a\.tif: .*leave out --format geojson"):
         predict(save_raster(tmp_path / "a.tif", scene(), **place), out=tmp_path / "out", formats=["geojson"])
     assert not (tmp_path / "out").exists()
 
@@ -101,9 +104,49 @@ def test_a_raster_with_no_place_is_refused_before_any_work(tmp_path, place):
 def test_a_photo_among_maps_is_reported_and_keeps_its_other_results(tmp_path, finder):
     sources = [save_photo(tmp_path / "photo.png"), save_raster(tmp_path / "map.tif", scene())]
     summary = predict(sources, out=tmp_path / "out", formats=["geojson"])
-    assert len(summary.errors) == 1 and "photo.png: is not a GeoTIFF" in summary.errors[0]
+    assert len(summary.errors) == 1 and "photo.png: records no GPS position" in summary.errors[0]
     assert [path.name for path in (tmp_path / "out").glob("*.geojson")] == ["map.geojson"]
     assert [record["image_id"] for record in records(tmp_path / "out")] == ["photo", "map"]
+
+
+@needs_gdal
+@pytest.mark.parametrize("suffix", ["gpkg", "geojson", "kml"])
+def test_a_layer_survives_as_a_shapefile_with_sizes_in_metres(tmp_path, finder, suffix):
+    place = {"crs": "EPSG:2263", "transform": Affine(0.5, 0, 1e6, 0, -0.25, 2e5)}  # in US survey feet
+    path = save_raster(tmp_path / "map.tif", scene([(16, 32, 0), (64, 48, 1)]), **place)
+    predict(path, out=tmp_path, formats=[] if suffix == "gpkg" else [suffix], drawings=False)
+    expected = {"class_id": 2, "score": 0.4, "x_px": 64, "width_px": 16, "width_m": 2.438, "height_m": 1.219}
+    # GDAL's reader of KML adds fields of its own, with long names.
+    chosen = ["-select", ",".join(["class", *expected])] if suffix == "kml" else []
+    gdal("ogr2ogr", "-t_srs", "EPSG:2263", tmp_path / "map.shp", tmp_path / f"map.{suffix}", *chosen)
+    _, boat = features(tmp_path / "map.shp")
+    assert boat["class"] == "=boat" and {name: float(boat[name]) for name in expected} == expected
+    bounds = 1e6 + 32, 2e5 - 16, 1e6 + 40, 2e5 - 12
+    np.testing.assert_allclose(shapely.from_wkt(boat["WKT"]).bounds, bounds, rtol=0, atol=0.01)
+    assert [each.name for each in tmp_path.glob("*.gpkg")] == ["map.gpkg"] * (suffix == "gpkg")
+
+
+def test_centres_in_the_rasters_own_crs_also_by_a_world_file(tmp_path, finder):
+    save_photo(tmp_path / "map.png")
+    (tmp_path / "map.png.aux.xml").write_text("<PAMDataset><SRS>EPSG:32633</SRS></PAMDataset>")
+    for east in (500000, 600000):  # a world file gives the first pixel's centre
+        (tmp_path / "map.pgw").write_text(f"1\n0\n0\n-1\n{east}.5\n99.5\n")
+        assert main(["predict", str(tmp_path / "map.png"), "--out", str(tmp_path / "out"), "--centres"]) == 0
+        layer = read_layer(tmp_path / "out/map.gpkg")
+        assert (layer.crs, layer.geometries[0].wkt) == ("EPSG:32633", f"POINT ({east + 24} 60)")
+        assert layer.fields["area_m2"].tolist() == [256]
+    assert finder.seen == 2
+
+
+def test_a_cog_by_its_address(tmp_path, finder, https):  # noqa: F811
+    path = save_raster(tmp_path / "map.tif", scene(), tiled=True)
+    predict(path, out=tmp_path / "local")
+    for _ in range(2):
+        summary = predict(f"https://{https.address}/map.tif?key=secret", out=tmp_path / "out")
+    [layer] = (tmp_path / "out").glob("*.gpkg")
+    assert layer.read_bytes() == (tmp_path / "local/map.gpkg").read_bytes()
+    assert not summary.errors and finder.seen == 2
+    assert not any(b"secret" in each.read_bytes() for each in (tmp_path / "out").rglob("*") if each.is_file())
 
 
 def with_gps(path, tags):
@@ -129,7 +172,8 @@ def test_no_position_without_a_fix(tmp_path, change):
 def test_gps_is_in_the_results(tmp_path, finder):
     summary = predict(with_gps(tmp_path / "a.png", SOUTH_WEST), out=tmp_path, formats=["csv"])
     assert records(tmp_path)[0]["gps"] == {"latitude": -33.46, "longitude": -70.65, "altitude": -12.5}
-    assert (tmp_path / "predictions.csv").read_text().splitlines()[1].endswith(",-33.46,-70.65,-12.5")
+    assert (tmp_path / "predictions.csv").read_text().splitlines()[1].endswith(",-33.46,-70.65,-12.5,,,")
+    assert not summary.errors and "a.png: records no height or" in summary.report()
     assert summary.sources[0].gps == Position(-33.46, -70.65, -12.5)
 
 

@@ -1,4 +1,4 @@
-"""What has been found in a source so far, kept on disk so that a stopped job can go on.
+"""The detections of a source so far, kept on disk so that a stopped job can go on.
 
 A journal is a file of JSON lines that only grows. Its name is a hash of all that the results depend on, so results
 of other weights, other options or a changed file are never found under it. Each line ends with a checksum of
@@ -19,9 +19,10 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
-from sora_det.inference.gps import Position
 from sora_det.inference.sources import Source
-from sora_det.media.locations import identity
+from sora_det.media.camera import Position, read_camera
+from sora_det.media.locations import identity, is_address
+from sora_det.media.pixels import content_stamp
 
 Stamp = tuple[int, int, int]
 
@@ -32,6 +33,19 @@ class Begin(msgspec.Struct, tag=True):
     height: int
     width: int
     gps: Position | None = None
+
+    @classmethod
+    def of(cls, source: Source, shape: tuple[int, int]) -> Begin:
+        camera = None if is_address(source.location) else read_camera(source.location)
+        return cls(*shape, camera and camera.position)
+
+
+class Scale(msgspec.Struct, frozen=True):
+    """A `SourceScale`, in the form that journals and summaries store."""
+
+    zoom: float
+    gsd: float | None
+    reason: str
 
 
 class Part(msgspec.Struct, tag=True, omit_defaults=True):
@@ -45,10 +59,14 @@ class Part(msgspec.Struct, tag=True, omit_defaults=True):
     time: float | None = None
     shape: tuple[int, int] | None = None
     bands: int = 1
+    scale: Scale | None = None
 
     @classmethod
     def of(cls, detections: Detections) -> Part:
-        return cls(detections.boxes.tolist(), detections.scores.tolist(), detections.labels.tolist())
+        part = cls(detections.boxes.tolist(), detections.scores.tolist(), detections.labels.tolist())
+        if scale := detections.scale:
+            part.scale = Scale(round(float(scale.zoom), 6), scale.gsd and float(scale.gsd), scale.reason)
+        return part
 
     def detections(self, classes: tuple[str, ...]) -> Detections:
         boxes = np.array(self.boxes, np.float64).reshape(-1, 4)
@@ -75,12 +93,15 @@ class Journal:
         begin: None until the source has been opened.
         count: its number of parts.
         bands: how many parts a picture has when it is finished.
+        scale: that of the first part. The first release stored none.
         end: None unless a run ended after the latest part.
     """
 
     def __init__(self, folder: Path, source: Source, settings: str) -> None:
-        content = None if source.is_stream else (os.path.realpath(source.location), stamp(source.location))
-        self.path = folder / f"{digest(settings, identity(source.location), content)}.jsonl"
+        location = source.location
+        file = None if is_address(location) else (os.path.realpath(location), stamp(location))
+        content = None if source.is_video else content_stamp(location)
+        self.path = folder / f"{digest(settings, identity(location), file, content)}.jsonl"
         self._forget()
 
     def load(self) -> Journal:
@@ -132,6 +153,7 @@ class Journal:
         self.end: End | None = None
         self.count = self._size = self._crc = 0
         self.bands: int | None = None
+        self.scale: Scale | None = None
 
     def _note(self, entry: Begin | Part | End, line: bytes) -> None:
         self._size, self._crc = self._size + len(line), zlib.crc32(line, self._crc)
@@ -139,6 +161,7 @@ class Journal:
             self.begin = entry
         elif isinstance(entry, Part):
             self.count, self.bands, self.end = self.count + 1, entry.bands, None
+            self.scale = self.scale or entry.scale
         else:
             self.end = entry
 

@@ -15,12 +15,11 @@ import pyogrio
 import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
-from rasterio.warp import transform
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import for_spreadsheet, one_line
+from sora_det.media.georeference import WGS84, reproject
 
-WGS84 = "EPSG:4326"
 _DEGREE_DECIMALS = 8  # about 1 mm
 _DRIVERS: dict[str, dict[str, Any]] = {
     # GDAL before 3.7 warns about later versions of GeoPackage.
@@ -76,17 +75,13 @@ def feature_collection(layer: Layer) -> dict[str, Any]:
     return {"type": "FeatureCollection", "features": features}
 
 
-def reproject(geometries: np.ndarray, source: CRS | str, target: CRS | str) -> np.ndarray:
-    """The geometries with their vertices moved to another CRS."""
-    if CRS.from_user_input(source) == CRS.from_user_input(target):
-        return geometries
-    return shapely.transform(geometries, lambda xy: np.array(transform(source, target, *xy.T)).T.reshape(-1, 2))
-
-
 def _encode(layer: Layer, suffix: str, name: str) -> memoryview:
     geometries, crs = np.asarray(layer.geometries, object), layer.crs
     if suffix != ".gpkg":
-        geometries, crs = shapely.transform(reproject(geometries, crs, WGS84), _wrap_longitudes), WGS84
+        geometries, crs = (
+            shapely.transform(geometries, lambda xy: _wrap_longitudes(reproject(xy, layer.crs, WGS84))),
+            WGS84,
+        )
     fields, table = dict(layer.fields), suffix == ".csv"
     if table:
         centres = shapely.centroid(geometries)
@@ -126,10 +121,7 @@ def _column(values: np.ndarray | Sequence[Any], safe: Callable[[str], str]) -> t
     column, null = np.asarray(values, None if isinstance(values, np.ndarray) else object), None
     if column.dtype == object:
         null = np.array([value is None or value != value for value in column], bool)
-        present = column[~null].tolist()
-        if not present or isinstance(present[0], str):
-            column = np.where(null, "", column)
-        else:
+        if not null.all() and all(isinstance(value, int | float | np.number) for value in column[~null]):
             column = np.array(np.where(null, 0, column).tolist())
     if column.dtype.kind in "biu":
         small = not len(column) or np.abs(column).max() < 2**31

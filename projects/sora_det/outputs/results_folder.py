@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import itertools
 import logging
 import os
@@ -16,15 +17,23 @@ from filelock import FileLock, Timeout
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path
+from sora_det.media.images import DRAWING_MARK
 
 _log = logging.getLogger("sora_det")
+
+
+class _Diverted(Exception):
+    """Leaves an `atomic_path` block without replacing its file."""
 
 
 class ResultsFolder:
     """A file that would be replaced by a different one is first moved to `earlier/<time>/`.
 
+    Labels and layers are written as `editable`: people keep their own under such names, and correct ours. One that no
+    job wrote, or that has changed since, stays where it is, and the new file gets `.detections` in its name.
+
     Attributes:
-        state: a hidden folder for journals and locks.
+        state: a hidden folder for journals, locks, and the fingerprints of the editable files that jobs wrote.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -32,6 +41,9 @@ class ResultsFolder:
         self.state = self.path / ".sora-det"
         self._earlier: Path | None = None
         self._lock = threading.Lock()
+        self._ledger = self.state / "written.txt"
+        self._written: set[bytes] = set()
+        self._diverted: set[str] = set()
 
     @contextmanager
     def claimed(self, rank: int) -> Iterator[None]:
@@ -39,6 +51,7 @@ class ResultsFolder:
         lock = FileLock(self.state / f"rank-{rank}.lock", timeout=0)
         try:
             self.state.mkdir(parents=True, exist_ok=True)
+            self._load_ledger()
             lock.acquire()
         except Timeout:
             raise UserError(f"{self.path}: another job is writing there. Wait, or choose another --out.") from None
@@ -50,17 +63,29 @@ class ResultsFolder:
             lock.release()
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
+    def writing(self, name: str, *, editable: bool = False) -> Iterator[Path]:
         """Yield a scratch path, which becomes the file `name` once the block succeeds."""
         path = self.path / name
-        with atomic_path(path) as scratch:
+        with suppress(_Diverted), atomic_path(path) as scratch:
             yield scratch
             if os.path.lexists(path) and not (path.is_file() and filecmp.cmp(path, scratch, shallow=False)):
+                if editable and not self.wrote(path):
+                    self._divert(name, scratch)
+                    raise _Diverted
                 self.set_aside(path)
+            if editable:
+                self._record([self._fingerprint(path, scratch)])
 
-    def write(self, name: str, chunks: Iterable[bytes]) -> None:
-        with self.writing(name) as scratch, scratch.open("wb") as file:
+    def write(self, name: str, chunks: Iterable[bytes], *, editable: bool = False) -> None:
+        with self.writing(name, editable=editable) as scratch, scratch.open("wb") as file:
             file.writelines(chunks)
+
+    def wrote(self, path: Path) -> bool:
+        """Whether an editable file is as a job wrote it."""
+        try:
+            return path.is_file() and not path.is_symlink() and self._fingerprint(path, path) in self._written
+        except OSError:
+            return False
 
     def set_aside(self, path: Path) -> None:
         with self._lock:
@@ -80,3 +105,48 @@ class ResultsFolder:
                 shelf.mkdir()
                 break
         return shelf
+
+    def _divert(self, name: str, scratch: Path) -> None:
+        """`a.gpkg` becomes `a.detections.gpkg`, and `yolo/a.txt` becomes `yolo.detections/a.txt`."""
+        first, slash, rest = name.partition("/")
+        stem, suffix = (first, "") if slash else os.path.splitext(first)
+        marked = f"{stem}{DRAWING_MARK}{suffix}"
+        with self.writing(marked + slash + rest) as other:
+            scratch.replace(other)
+        if marked not in self._diverted:
+            self._diverted.add(marked)
+            message = "%s: is your own file or has been edited, so it stays. The new results are in %s."
+            _log.warning(message, self.path / name, self.path / marked)
+
+    def _fingerprint(self, path: Path, content: Path) -> bytes:
+        fingerprint = hashlib.sha256(os.fsencode(path.relative_to(self.path).as_posix()) + b"\0")
+        with content.open("rb") as file:
+            while block := file.read(1 << 20):
+                fingerprint.update(block)
+        return fingerprint.hexdigest()[:32].encode()
+
+    def _record(self, fingerprints: Iterable[bytes]) -> None:
+        with self._lock, self._ledger.open("ab") as file:
+            new = set(fingerprints) - self._written
+            file.write(b"".join(b"\n" + each for each in new))
+            self._written |= new
+
+    def _load_ledger(self) -> None:
+        if self._ledger.exists():
+            self._written = set(self._ledger.read_bytes().split())
+        else:
+            self._record([self._fingerprint(path, path) for path in self._files_of_first_release()])
+
+    def _files_of_first_release(self) -> list[Path]:
+        """It kept no fingerprints. It wrote the summary last, so a newer file has been edited."""
+        summary = self.path / "summary.json"
+        if not (summary.is_file() and any(self.state.glob("*.jsonl"))):
+            return []
+        files = [*self.path.glob("yolo/**/*.txt"), *self.path.glob("visdrone/*.txt")]
+        files += self.path.glob("classes.txt") if (self.path / "yolo").is_dir() else []
+        for path in filter(Path.is_file, self.path.glob("*.geojson")):
+            with path.open("rb") as file:
+                start = file.read(1000)
+            if b'"bbox_px":[' in start or start == b'{"type":"FeatureCollection","features":[]}':
+                files.append(path)
+        return [path for path in files if path.is_file() and path.stat().st_mtime_ns <= summary.stat().st_mtime_ns]

@@ -1,50 +1,52 @@
-"""Result files, made from journals a part at a time, so that memory does not grow with the job."""
+"""The results list and its text forms, made a part at a time so that memory does not grow with the job."""
 
 from __future__ import annotations
 
 import csv
 import io
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from sora_det.common.names import for_spreadsheet
-from sora_det.evaluation.results import coco_records, json_list, visdrone_text
-from sora_det.geometry.detections import Detections, best_first, concatenate
-from sora_det.inference.sources import Source
-from sora_det.outputs.journal import Journal
+from sora_det.evaluation.results import coco_records, visdrone_text
+from sora_det.geometry.detections import Detections
+from sora_det.media.camera import Position
+from sora_det.media.placing import Placement
+from sora_det.outputs.ground import Ground
+from sora_det.outputs.results import SourceResult, as_written
 
-if TYPE_CHECKING:
-    from sora_det.media.rasters import Raster
-
-Classes = tuple[str, ...]
 Record = dict[str, Any]
 
 _CHUNK = 20000
 _CSV_KEYS = ("image_id", "file_name", "frame", "time", "track_id", "category_id", "category_name", "score")
-_CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_longitude", "gps_altitude")
+_GROUND_KEYS = ("latitude", "longitude", "error_m")
+_CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_longitude", "gps_altitude", *_GROUND_KEYS)
 
 
-def whole_picture(journal: Journal, classes: Classes) -> Detections:
-    """The objects of a photo or of all bands of a raster, best first."""
-    return best_first(concatenate([part.detections(classes) for part in journal.parts()], classes))
+def records(result: SourceResult, ground: Ground) -> Iterator[list[Record]]:
+    """A source's COCO records, with the camera's `gps` and the object's `ground` position where they are known.
 
-
-def records(source: Source, journal: Journal, classes: Classes) -> Iterator[list[Record]]:
-    """A source's COCO records, with `gps` for a photo that has it, and `frame`, `time` and `track_id` for video."""
-    if not source.is_video:
-        extra = {"gps": journal.begin.gps} if journal.begin and journal.begin.gps else {}
-        for detections in _chunks(whole_picture(journal, classes)):
-            yield [record | extra for record in coco_records(detections, source.name, source.file_name)]
+    Those of a video also have `frame`, `time` and, if tracked, `track_id`.
+    """
+    source, begin = result.source, result.journal.begin
+    if begin is None:
         return
-    for part in journal.parts():
-        rows = coco_records(part.detections(classes), f"{source.name}/{part.frame:06d}", source.file_name)
+    if not source.is_video:
+        detections = result.detections()
+        for start in range(0, len(detections), _CHUNK):
+            chunk = detections[start : start + _CHUNK]
+            yield _placed_records(chunk, source.name, source.file_name, begin.gps, ground.place(source, chunk))
+        return
+    for frame, gps, placement in ground.place_frames(result):
+        rows = _placed_records(frame.detections, f"{source.name}/{frame.number:06d}", source.file_name, gps, placement)
         for index, row in enumerate(rows):
-            row.update(frame=part.frame, time=part.time)
-            if part.track_ids is not None:
-                row["track_id"] = part.track_ids[index] if part.track_ids[index] > 0 else None
+            row.update(frame=frame.number, time=frame.time)
+            if frame.track_ids is not None:
+                row["track_id"] = int(frame.track_ids[index]) if frame.track_ids[index] > 0 else None
         yield rows
 
 
@@ -56,41 +58,38 @@ def csv_table(parts: Iterable[list[Record]]) -> Iterator[bytes]:
                 *(_as_text(record.get(key)) for key in _CSV_KEYS),
                 *record["bbox"],
                 *(msgspec.structs.astuple(record["gps"]) if "gps" in record else [None] * 3),
+                *map(record.get("ground", {}).get, _GROUND_KEYS),
             )
             for record in part
         )
 
 
-def yolo_text(detections: Detections, shape: Sequence[int]) -> bytes:
-    """Rows of class, centre and size. There is no score, because readers take a longer row for a polygon."""
-    corners = detections.boxes.reshape(-1, 2, 2) / np.array([shape[1], shape[0]])
-    rows = np.column_stack([corners.mean(axis=1), corners[:, 1] - corners[:, 0]]).tolist()
-    lines = (
-        f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n"
-        for label, (x, y, w, h) in zip(detections.labels.tolist(), rows, strict=True)
-    )
-    return "".join(lines).encode()
+def visdrone_rows(result: SourceResult) -> Iterator[bytes]:
+    """A submission's rows. Those of a video start with the frame from 1 and the track id or -1."""
+    if not result.source.is_video:
+        yield visdrone_text(as_written(result.detections())).encode()
+        return
+    for number, _, detections, track_ids, _ in result.frames():
+        rows = visdrone_text(as_written(detections)).splitlines()
+        ids = [-1] * len(rows) if track_ids is None else track_ids[np.argsort(-detections.scores, kind="stable")]
+        yield "".join(f"{number + 1},{track},{row}\n" for track, row in zip(ids, rows, strict=True)).encode()
 
 
-def visdrone_video_text(journal: Journal, classes: Classes) -> Iterator[bytes]:
-    """VisDrone's rows for video: the frame from 1 and the track id or -1, then an image's columns."""
-    for part in journal.parts():
-        assert part.frame is not None
-        rows = visdrone_text(part.detections(classes)).splitlines()
-        ids = np.array(part.track_ids or [-1] * len(rows))[np.argsort(-np.array(part.scores), kind="stable")]
-        yield "".join(f"{part.frame + 1},{track},{row}\n" for track, row in zip(ids, rows, strict=True)).encode()
-
-
-def geojson_text(detections: Detections, raster: Raster) -> Iterator[bytes]:
-    from sora_det.inference.geo import to_geojson
-
-    yield b'{"type":"FeatureCollection","features":'
-    yield from json_list(to_geojson(chunk, raster)["features"] for chunk in _chunks(detections))
-    yield b"}"
-
-
-def _chunks(detections: Detections) -> Iterator[Detections]:
-    return (detections[start : start + _CHUNK] for start in range(0, len(detections), _CHUNK))
+def _placed_records(
+    detections: Detections, image_id: str, file_name: str, gps: Position | None, placement: Placement
+) -> list[Record]:
+    rows = coco_records(as_written(detections), image_id, file_name)
+    positions, errors = placement.positions.round(8).tolist(), placement.errors.round(2).tolist()
+    for row, (longitude, latitude), error in zip(rows, positions, errors, strict=True):
+        if detections.geometry == "point":
+            row["point"] = row["bbox"][:2]
+        if gps:
+            row["gps"] = gps
+        if not math.isnan(latitude):
+            row["ground"] = {"latitude": latitude, "longitude": longitude}
+            if not math.isnan(error):
+                row["ground"]["error_m"] = error
+    return rows
 
 
 def _csv_lines(rows: Iterable[Sequence[object]]) -> bytes:

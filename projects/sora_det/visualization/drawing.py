@@ -46,6 +46,11 @@ def class_colour(label: int) -> Colour:
     return int(red), int(green), int(blue)
 
 
+def class_hex_colour(label: int) -> str:
+    """`class_colour` as `#rrggbb`."""
+    return f"#{bytes(class_colour(label)).hex()}"
+
+
 def draw_detections(
     image_rgb: np.ndarray,
     detections: Detections,
@@ -54,7 +59,7 @@ def draw_detections(
     steady: bool = False,
     scores: bool = True,
 ) -> np.ndarray:
-    """A copy of a uint8 `(H, W, 3)` picture with boxes, labels and a legend.
+    """A copy of a uint8 `(H, W, 3)` picture with boxes or points, labels and a legend.
 
     Labels give the class and score or, where `track_ids` has an id of 0 or more, that id. The legend goes in the
     corner where it hides the fewest boxes; `steady` keeps it at the top left, for the frames of a video.
@@ -64,16 +69,18 @@ def draw_detections(
     if not len(detections):
         return canvas
     height, width = canvas.shape[:2]
-    boxes = np.rint(clip(detections.boxes, width - 1, height - 1)).astype(np.int32)
     line_height = max(12, round(max(height, width) / 110))
+    radius = max(2, round(max(height, width) / 1200))
+    boxes = detections.boxes
+    if detections.geometry == "point":
+        boxes = np.hstack([detections.points - radius - 0.5, detections.points + radius - 0.5])
+    boxes = np.rint(clip(boxes, width - 1, height - 1)).astype(np.int32)
     taken = _Occupancy(height, width, line_height // _CELLS_PER_LINE, boxes)
 
-    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
-    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1))
-    thickness = max(1, round(min(max(height, width) / 1800, typical_side / 8)))
-    for label in np.unique(detections.labels).tolist():
-        cv2.polylines(canvas, list(corners[detections.labels == label]), True, class_colour(label), thickness)
-
+    if detections.geometry == "point":
+        _draw_points(canvas, detections, radius)
+    else:
+        _draw_boxes(canvas, boxes, detections.labels)
     _draw_legend(canvas, detections, round(line_height * 1.3), taken, steady)
     for index in np.argsort(-detections.scores, kind="stable")[:_MAX_LABELLED].tolist():
         label = int(detections.labels[index])
@@ -83,8 +90,26 @@ def draw_detections(
             words = [_short(detections.classes[label]), f" {detections.scores[index]:.2f}"]
         else:
             words = [_short(detections.classes[label])]
-        _draw_label(canvas, boxes[index].tolist(), words, class_colour(label), line_height, taken)
+        # A label much wider than its box could belong to any neighbour. A point's only label is its track's id.
+        box, text_width = boxes[index].tolist(), sum(map(len, words)) * line_height * 0.4
+        if words[0].startswith("#") if detections.geometry == "point" else text_width <= 2.5 * (box[2] - box[0]):
+            _draw_label(canvas, box, words, class_colour(label), line_height, taken)
     return canvas
+
+
+def _draw_boxes(canvas: np.ndarray, boxes: np.ndarray, labels: np.ndarray) -> None:
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1))
+    thickness = max(1, round(min(max(canvas.shape[:2]) / 1800, typical_side / 8)))
+    for label in np.unique(labels).tolist():
+        cv2.polylines(canvas, list(corners[labels == label]), True, class_colour(label), thickness)
+
+
+def _draw_points(canvas: np.ndarray, detections: Detections, radius: int) -> None:
+    """Dots with a dark rim, which shows on any ground."""
+    for (x, y), label in zip(np.floor(detections.points).astype(int).tolist(), detections.labels.tolist(), strict=True):
+        cv2.circle(canvas, (x, y), radius + 1, (0, 0, 0), cv2.FILLED)
+        cv2.circle(canvas, (x, y), radius, class_colour(label), cv2.FILLED)
 
 
 class _Occupancy:
@@ -109,10 +134,7 @@ class _Occupancy:
 def _draw_label(
     canvas: np.ndarray, box: list[int], words: list[str], colour: Colour, line_height: int, taken: _Occupancy
 ) -> None:
-    left, top, right, bottom = box
-    # A label much wider than its box could belong to any neighbour. The guess saves setting text that cannot fit.
-    if sum(map(len, words)) * line_height * 0.4 > 2.5 * (right - left):
-        return
+    left, top, _, bottom = box
     mask = line_mask(words, line_height)
     left = min(left, canvas.shape[1] - mask.shape[1])
     for row in (top - line_height, bottom + 1):

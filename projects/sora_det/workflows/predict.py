@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sora_det import __version__
 from sora_det.common.errors import UserError
-from sora_det.common.limits import MAX_WEIGHTS_BYTES
-from sora_det.common.names import one_line
-from sora_det.common.reading import read_file
-from sora_det.deploy.conversions import WORTH_CONVERTING, fastest, for_runtime
-from sora_det.evaluation.results import PREDICTIONS, json_list
-from sora_det.inference.sources import Source, find_sources, tiff_orientation
-from sora_det.inference.tracking import check_tracker
-from sora_det.outputs import writers
-from sora_det.outputs.formats import FORMATS
-from sora_det.outputs.journal import Journal, digest
+from sora_det.inference.sources import find_sources
+from sora_det.media.bands import Bands
+from sora_det.media.placing import StandIns
+from sora_det.outputs.ground import Ground
+from sora_det.outputs.journal import digest
+from sora_det.outputs.labels.yolo import YoloWriter
+from sora_det.outputs.results import ImageFolder
 from sora_det.outputs.results_folder import ResultsFolder
-from sora_det.outputs.summary import Summary, summarise
-from sora_det.weights.exports import export_file
-from sora_det.weights.spec import weights_path
-from sora_det.workflows.prediction.job import Job, Task, mapped_raster
+from sora_det.outputs.summary import Summary
+from sora_det.workflows.prediction.checks import check_options, check_places, read_regions
+from sora_det.workflows.prediction.detection import Location, prepare_search
 from sora_det.workflows.prediction.ranks import Share, rank_and_count
-from sora_det.workflows.prediction.workload import estimate_passes
+from sora_det.workflows.prediction.shared_files import SharedFiles
+from sora_det.workflows.prediction.source_files import SourceFiles
 
-Location = str | Path
 _log = logging.getLogger("sora_det")
 
 
@@ -40,12 +30,15 @@ def predict(
     *,
     out: Location = "runs/predict",
     weights: Location | Sequence[Location] | None = None,
-    conf: float = 0.25,
     formats: str | Sequence[str] = (),
     drawings: bool = True,
-    bands: Sequence[int] | None = None,
+    bands: Bands | None = None,
     track: bool = False,
     every: int = 1,
+    area: Location | None = None,
+    zones: Location | None = None,
+    centres: bool = False,
+    stand_ins: StandIns | None = None,
     **detector_options: Any,
 ) -> Summary:
     """Detect in files, folders, globs and streams, and write the results to `out`.
@@ -55,123 +48,55 @@ def predict(
 
     Args:
         formats: any of `FORMATS`, besides `predictions.json` and `summary.json`, which are always written.
-        bands: for TIFFs, one band or red, green and blue, counted from 1.
+        drawings: whether to write drawings, annotated videos and `review.html`.
+        bands: for rasters, those that serve as the weights' bands, by name or by number from 1. One serves as grey.
         track: give the objects of a video ids, and count the distinct ones.
         every: search only every so many frames of a video.
-        detector_options: the other arguments of `Detector`. Weights are converted for the `runtime` if need be.
+        area: a layer of polygons, outside which rasters are not searched.
+        zones: a layer of polygons, in each of which the objects of rasters are counted.
+        centres: give a raster's layers points instead of boxes.
+        stand_ins: values for what photos and telemetry do not record of the camera, and a DEM.
+        detector_options: `conf` and the other arguments of `Detector`. Weights are converted for the `runtime`.
     """
     formats = [formats] if isinstance(formats, str) else formats
-    found, problems = find_sources([sources] if isinstance(sources, Location) else sources)
+    patterns = [sources] if isinstance(sources, Location) else list(sources)
+    found, problems = find_sources(patterns)
     if not found:
         raise UserError("\n".join(problems) or "There is nothing to detect in. Name a photo, raster, video or folder.")
-    _check_options(found, formats, bands, track, every)
-    folder = ResultsFolder(out)
+    folder, ground = ResultsFolder(out), Ground(stand_ins)
     rank, count = rank_and_count()
     share = Share(folder.state, digest([source.location for source in found]), rank, count)
     share.begin()
+    check_options(found, formats, bands, track, every)
+    check_places(found, formats, ground, stand_ins)
+    area_polygons, zone_polygons = read_regions(found, ground, area, zones)
     if rank == 0:
         for problem in problems:
             _log.error("%s", problem)
 
-    from sora_det.inference.detector import Detector
-
-    named = [weights] if isinstance(weights, Location) else weights or ["bundled"]
-    files = [weights_path(each) for each in named]
-    defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
-    options = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
-    if "classifier" in options:
-        options["classifier"] = _content_hash(options["classifier"])
-    settings = digest(
-        __version__, [_content_hash(export_file(file) or file) for file in files], conf, sorted(options.items())
-    )
-    device = _own_device(detector_options.pop("device", None), count)
-    if runtime := detector_options.get("runtime"):
-        models = [for_runtime(file, runtime) for file in files]
-    else:
-        passes = estimate_passes(found, every, WORTH_CONVERTING * count) / count
-        models = [fastest(file, device, detector_options.get("precision"), passes) for file in files]
-    detector = Detector(models, conf=conf, device=device, **detector_options)
-
-    still_settings, video_settings = digest(settings, bands and list(bands)), digest(settings, track, every)
-    tasks = [
-        Task(source, Journal(folder.state, source, video_settings if source.is_video else still_settings))
-        for source in found
-    ]
-    job = Job(detector, folder, formats, drawings, bands, track, every, announce=len(tasks) > 1)
+    options = {"bands": bands, "area": area_polygons, "track": track, "every": every, "processes": count}
+    search = prepare_search(found, folder, weights=weights, **options, **detector_options)
+    results, images = search.results, ImageFolder.of(found, patterns)
     with folder.claimed(rank):
+        yolo = YoloWriter(folder, search.detector.classes, found, images) if "yolo" in formats else None
+        files = SourceFiles(folder, search.stills, len(found) > 1, formats, drawings, yolo, ground, centres)
+        shared = SharedFiles(search, files, ground, images, zone_polygons, problems)
         try:
-            job.run(share.of(tasks))
+            search.run(share.of(results), files)
         except KeyboardInterrupt:
-            if share.finish() and any(task.journal.load().count for task in tasks):
-                _write_shared_files(job, tasks, problems)
+            if share.finish() and sum(result.journal.load().count for result in results):
+                shared.write(stopped=True)
                 _log.info("What was found so far is in %s. The same command goes on from there.", folder.path)
             raise
         if not share.finish():
-            return Summary.of([], [])
-        if not any(task.journal.load().count for task in tasks):
-            errors = [task.journal.end.error for task in tasks if task.journal.end and task.journal.end.error]
-            raise UserError(errors[0] if len(errors) == 1 else f"None of the {len(tasks)} sources could be read.")
-        summary = _write_shared_files(job, tasks, problems)
-    if not job.announce and summary.sources[0].error:
+            return Summary({}, None, [], [])
+        if not sum(result.journal.load().count for result in results):
+            errors = [result.error for result in results if result.error]
+            first = f" The first: {errors[0]}" if errors else ""
+            raise UserError(
+                errors[0] if len(errors) == 1 else f"None of the {len(found)} sources could be read.{first}"
+            )
+        summary = shared.write()
+    if not files.announce and summary.sources[0].error:
         _log.error("%s", summary.sources[0].error)
-    return summary
-
-
-def _check_options(
-    sources: Sequence[Source], formats: Sequence[str], bands: Sequence[int] | None, track: bool, every: int
-) -> None:
-    """Refuse, before any work, what would apply to none of the sources."""
-    if unknown := [name for name in formats if name not in FORMATS]:
-        raise UserError(f"{unknown[0]!r} is not a format. Choose from {', '.join(FORMATS)}.")
-    if every < 1:
-        raise UserError(f"--every is {every}. Give a whole number above 0.")
-    if (track or every > 1) and not any(source.is_video for source in sources):
-        raise UserError(f"{'--track' if track else '--every'} is for video, and no source is one. Leave it out.")
-    if track:
-        check_tracker()
-    if bands and not any(not source.is_video and tiff_orientation(source.location) for source in sources):
-        raise UserError("--bands is for TIFFs, and no source is one that can be read. Leave it out.")
-    if "geojson" in formats:
-        errors = []
-        for source in sources:
-            try:
-                mapped_raster(source)
-                return
-            except UserError as error:
-                errors.append(error)
-        raise errors[0]
-
-
-def _content_hash(file: Location) -> str | None:
-    """None for a file that cannot be read, which `Detector` then reports."""
-    try:
-        return hashlib.sha256(read_file(Path(file).expanduser(), MAX_WEIGHTS_BYTES)).hexdigest()
-    except UserError:
-        return None
-
-
-def _own_device(device: Any, processes: int) -> Any:
-    """Under torchrun, the processes of a machine take its GPUs in turn."""
-    if processes > 1 and device in (None, "cuda") and find_spec("torch"):
-        import torch
-
-        if torch.cuda.device_count():
-            return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    return device
-
-
-def _write_shared_files(job: Job, tasks: Sequence[Task], problems: list[str]) -> Summary:
-    classes, folder = job.detector.classes, job.folder
-
-    def records() -> Iterator[list[writers.Record]]:
-        for source, journal in tasks:
-            yield from writers.records(source, journal, classes)
-
-    summary = Summary.of([summarise(source, journal.load(), classes) for source, journal in tasks], problems)
-    folder.write(PREDICTIONS, json_list(records()))
-    if "csv" in job.formats:
-        folder.write("predictions.csv", writers.csv_table(records()))
-    if "yolo" in job.formats:
-        folder.write("classes.txt", [f"{one_line(name)}\n".encode() for name in classes])
-    folder.write("summary.json", [summary.to_json().encode()])
     return summary

@@ -17,7 +17,7 @@ from sora_det.media import rasters
 from sora_det.outputs.results_folder import ResultsFolder
 from sora_det.workflows.inspect import inspect_dataset
 from sora_det.workflows.predict import predict
-from sora_det.workflows.prediction import job
+from sora_det.workflows.prediction import stills
 from sora_det.workflows.score import score_results
 
 ALL = ["csv", "yolo", "visdrone"]
@@ -103,7 +103,7 @@ def test_when_nothing_can_be_read_there_is_one_message_and_earlier_results_stay(
     [
         ({"track": True}, "--track is for video"),
         ({"bands": [1]}, "--bands is for TIFFs"),
-        ({"formats": ["geojson"]}, "is not a GeoTIFF"),
+        ({"zones": "zones.gpkg"}, "zones.gpkg"),
         ({"formats": ["xml"]}, "is not a format"),
     ],
 )
@@ -179,7 +179,7 @@ def test_results_are_reused_only_for_the_same_file_weights_and_options(tmp_path,
 @pytest.mark.parametrize("layout", [{}, {"tiled": True}])
 def test_a_large_raster_goes_on_from_its_last_band(tmp_path, out, finder, monkeypatch, layout):
     monkeypatch.setattr(rasters, "_SMALL_PIXELS", 0)
-    monkeypatch.setattr(job, "MAX_DRAWING_SIDE", 1000)
+    monkeypatch.setattr(stills, "MAX_DRAWING_SIDE", 1000)
     squares = [(20 + y % 230, y, 0) for y in range(10, 7900, 97)]
     path = save_raster(tmp_path / "map.tif", scene(squares, (8000, 300)), **layout)
     options = {"tile": 512, "formats": ["geojson"]}

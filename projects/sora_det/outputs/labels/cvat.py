@@ -1,0 +1,126 @@
+"""CVAT's own XML, version 1.1, for images and for video."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import msgspec
+
+from sora_det.common.names import one_line
+from sora_det.geometry.detections import Detections
+from sora_det.outputs.results import ImageFolder, SourceResult, as_written
+from sora_det.visualization.drawing import class_hex_colour
+
+_Box = Sequence[float]
+
+
+def cvat_labels(classes: Sequence[str]) -> bytes:
+    """What CVAT's raw label editor takes. A task must have the labels before it accepts the annotations."""
+    labels = [
+        {"name": one_line(name), "color": class_hex_colour(label), "type": "any", "attributes": []}
+        for label, name in enumerate(classes)
+    ]
+    return msgspec.json.format(msgspec.json.encode(labels))
+
+
+def cvat_images(results: Sequence[SourceResult], images: ImageFolder) -> Iterator[bytes]:
+    """One or more searched images. CVAT matches them by name, and failing that by number in its order of names."""
+    named = sorted(((images.path_of(result.source), result) for result in results), key=lambda each: each[0])
+    elements = (_image(number, name, each.shape, each.detections()) for number, (name, each) in enumerate(named))
+    return _document(_meta(results[0].classes, len(results), "annotation"), elements)
+
+
+def link_images(results: Sequence[SourceResult], images: ImageFolder, folder: Path) -> None:
+    """Make `folder` a whole data set, as Datumaro wants it, with a link to each image in `images/`.
+
+    Not among the images themselves, where the links would count as more of them; nor where links cannot be made.
+    """
+    if folder.resolve().is_relative_to(images.root.resolve()):
+        return
+    for result in results:
+        link = folder / "images" / images.path_of(result.source)
+        if os.path.isfile(result.source.location):
+            with suppress(OSError):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                if link.parent.resolve().is_relative_to(folder.resolve()):
+                    target = os.path.realpath(result.source.location)
+                    if link.is_symlink():
+                        link.unlink()
+                    link.symlink_to(target)
+
+
+def cvat_video(result: SourceResult) -> Iterator[bytes]:
+    """A track for each tracked object, and plain shapes for the other boxes."""
+    numbers = [frame.number for frame in result.frames()]
+    meta = _meta(result.classes, numbers[-1] + 1, "interpolation")
+    size = SubElement(meta[0], "original_size")
+    SubElement(size, "height").text, SubElement(size, "width").text = map(str, result.shape)
+
+    def elements() -> Iterator[Element]:
+        tracks: defaultdict[int, dict[int, _Box]] = defaultdict(dict)
+        for number, _, detections, track_ids, shape in result.frames():
+            if track_ids is not None:
+                for track, box in zip(track_ids.tolist(), as_written(detections).boxes.tolist(), strict=True):
+                    if track > 0:
+                        tracks[track][number] = box
+                detections = detections[track_ids <= 0]
+            yield _image(number, f"frame_{number:06d}", shape, detections)
+        following = dict(pairwise(numbers))
+        for track, label in sorted(result.track_labels().items()):
+            element = Element("track", id=str(track), label=one_line(result.classes[label]), source="auto")
+            for number, box in tracks[track].items():
+                _shape(element, result.geometry, box, frame=str(number), outside="0", keyframe="1")
+                # CVAT would carry the box on until a keyframe says that the object has gone.
+                if number in following and following[number] not in tracks[track]:
+                    _shape(element, result.geometry, box, frame=str(following[number]), outside="1", keyframe="1")
+            yield element
+
+    return _document(meta, elements())
+
+
+def _document(meta: Element, elements: Iterable[Element]) -> Iterator[bytes]:
+    yield b'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
+    yield tostring(meta, "utf-8") + b"\n"
+    yield from (tostring(element, "utf-8") + b"\n" for element in elements)
+    yield b"</annotations>\n"
+
+
+def _meta(classes: Sequence[str], size: int, mode: str) -> Element:
+    meta = Element("meta")
+    task = SubElement(meta, "task")
+    SubElement(task, "size").text, SubElement(task, "mode").text = str(size), mode
+    labels = SubElement(task, "labels")
+    for index, name in enumerate(classes):
+        label = SubElement(labels, "label")
+        SubElement(label, "name").text = one_line(name)
+        SubElement(label, "color").text = class_hex_colour(index)
+        SubElement(label, "attributes")
+    return meta
+
+
+def _image(number: int, name: str, shape: tuple[int, int], detections: Detections) -> Element:
+    image = Element("image", id=str(number), name=_xml_text(name), width=str(shape[1]), height=str(shape[0]))
+    names = [one_line(each) for each in detections.classes]
+    for box, label in zip(as_written(detections).boxes.tolist(), detections.labels.tolist(), strict=True):
+        _shape(image, detections.geometry, box, label=names[label], source="auto")
+    return image
+
+
+def _shape(parent: Element, geometry: str, box: _Box, **attributes: str) -> None:
+    left, top, right, bottom = (f"{value:.2f}" for value in box)
+    attributes |= {"occluded": "0", "z_order": "0"}
+    if geometry == "point":
+        SubElement(parent, "points", attributes, points=f"{left},{top}")
+    else:
+        SubElement(parent, "box", attributes, xtl=left, ytl=top, xbr=right, ybr=bottom)
+
+
+def _xml_text(name: str) -> str:
+    """A file's name must stay as it is to be matched, so only what XML cannot hold is replaced."""
+    return "".join(c if " " <= c < "\ud800" or "\ue000" <= c < "\ufffe" or c > "\uffff" else "?" for c in name)
