@@ -165,7 +165,8 @@ def test_a_row_takes_its_tables_recipe_and_no_test_split_chooses_its_epoch(tmp_p
     keys = ("model.backbone.scale", "model.size", "optim_wrapper.optimizer.type", "train_dataloader.batch_size")
     assert [row.settings[key] for key in keys] == ["e", 800, "Adam", 1]
     assert "optim_wrapper.optimizer.momentum" not in row.settings
-    assert row.validation.name == "test-dev" and row.weights(row.validation).name == "last.safetensors"
+    tested = data.split("test-dev")
+    assert set(tested.paths).isdisjoint(row.validation.paths) and row.weights(tested).name == "best.safetensors"
 
 
 def test_a_row_trains_with_another_configs_recipe(tmp_path):
