@@ -135,6 +135,8 @@ def test_results_for_other_images_are_left_out_and_reported(read_json, caplog):
         ("coco", (0, 1, 2), [1, 3], None),
         ("yolo", (0, 1, 2), [1, 2], None),
         ("yolo", (0, 1, 2), [0, 3], None),
+        ("yolo", (1, 2, 3), [0, 3], ["ignored", "boat"]),
+        ("cvat", (1, 2, 3), [1, 3], None),
         ("dior", (1, 2, 3), [1, 3], None),
     ],
 )

@@ -27,6 +27,7 @@ from sora_det.evaluation.result_images import ABSENT, find_images, images_by_ste
 from sora_det.geometry.boxes import from_xywh
 from sora_det.geometry.detections import Detections
 
+_NUMBERED_FORMATS = ("coco", "yolo", "visdrone", "visdrone-vid", "seadronessee")
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
 
 _Position = Annotated[float, msgspec.Meta(gt=-MAX_COORDINATE, lt=MAX_COORDINATE)]
@@ -131,14 +132,15 @@ def _names_by_id(path: Path, split: Split, used: set[int | None]) -> dict[int | 
     names = dict(zip(split.category_ids, split.classes, strict=True))
     if not ids or (count == 1 and len(ids) == 1 and ids[0] in (0, 1)):
         return dict.fromkeys(ids, split.classes[0])
-    if split.format in ("voc", "dior"):
+    if split.format not in _NUMBERED_FORMATS:
         raise UserError(
-            f"{path}: has only category ids, and tools number the classes of VOC data differently. {BY_NAME}"
+            f"{path}: has only category ids, and {split.format} data does not number its classes. {BY_NAME}"
         )
     if split.format == "yolo":
-        if ids[0] > 0 and ids[-1] < count:
+        if ids[0] > 0 and ids[-1] <= max(names):
             raise UserError(f"{path}: its category ids, {ids[0]} to {ids[-1]}, may count from 0 or from 1. {BY_NAME}")
-        names = dict(enumerate(split.classes, int(ids[0] > 0)))
+        # A gap is an entry of the class list that is no class, such as DontCare.
+        names = {n + (ids[0] > 0): names.get(n, "ignored") for n in range(max(names) + 1)}
     elif ids[0] != 0 or ids[-1] >= max(names):
         names = _UNSCORED_IDS.get(split.format, {}) | names
     if unknown := [n for n in ids if n not in names]:
