@@ -19,5 +19,5 @@ setup(
         "sora_det.configs": "configs",
         "mmcv": "projects/sora_det/compat/mmcv_ext",
     },
-    package_data={"": ["*.safetensors", "*.typed", "*.html", "*.css", "*.json", "*.md"]},
+    package_data={"": ["*.safetensors", "*.typed", "*.html", "*.css", "*.js", "*.json", "*.md"]},
 )

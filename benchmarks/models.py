@@ -83,14 +83,14 @@ def seconds(work: Callable[[], object], warmup: int, repeats: int) -> float:
 
 def time_model(name: str, args: argparse.Namespace) -> tuple[float, float, str]:
     model, wrapper, batch = prepare(name, args.size, args)
-    if reads_nothing_back(model.network, batch) != model.network.static:
-        raise SystemExit(f"{name} has static={model.network.static}, and the meta device shows otherwise.")
+    if reads_nothing_back(model.network, batch) != model.network.capturable:
+        raise SystemExit(f"{name} has capturable={model.network.capturable}, and the meta device shows otherwise.")
     wrapper.due = False
     iteration = seconds(lambda: model.train_step(batch, wrapper), args.warmup, args.repeats)
     model.eval().deploy(conf=0.25)
     image = batch.images[0].permute(1, 2, 0).numpy()
     prediction = seconds(lambda: model.deployed(image), args.warmup, args.repeats)
-    path = "yes" if model.network.static else "no: its proposals and samples depend on values"
+    path = "yes" if model.network.capturable else "no: its proposals and samples depend on values"
     return iteration, prediction, path
 
 

@@ -22,7 +22,7 @@ def cause(statuses: dict[int, int], messages: dict[int, str]) -> tuple[int, str]
     rank = min(sorted(statuses), key=lambda rank: remoteness.get(statuses[rank], 1))
     if (status := statuses[rank]) > 0:
         return status, messages.get(rank) or f"error: process {rank} failed; its output is above."
-    hint = ", as happens when a machine runs out of memory: if so, lower --batch" if status == -signal.SIGKILL else ""
+    hint = ", as happens when a machine runs out of memory: if so, lower --batch" if status == -9 else ""
     return 128 - status, f"error: process {rank} was killed by {signal.Signals(-status).name}{hint}. {AGAIN}"
 
 

@@ -16,7 +16,7 @@ launch() {
         exit 2
     fi
     if [[ ${NNODES:-1} == 1 && $processes == 1 ]]; then
-        exec "$python" "$script" "$@"
+        RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 exec "$python" "$script" "$@"  # as torchrun would, but sooner
     fi
     # torchrun would leave each process one thread, which starves training on a CPU.
     local cores

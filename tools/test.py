@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from sora_det.cli import test
+from sora_det.cli import runner_test
 from sora_det.cli.main import execute
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    test.add_runner_arguments(parser)
-    parser.set_defaults(run=test.run_with_runner)
+    runner_test.add_arguments(parser)
+    parser.set_defaults(run=runner_test.run)
     sys.exit(execute(parser))

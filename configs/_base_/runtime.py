@@ -81,7 +81,7 @@ optim_wrapper = dict(
 default_hooks = dict(
     param_scheduler=dict(type=ScheduleHook, shape="linear", final=0.01, warmup_epochs=3, warmup_bias_lr=0.1),
     ema=dict(type=StepEMAHook, decay=0.9999, ramp=2000),
-    deploy=dict(type=DeployHook, tile="off"),
+    deploy=dict(type=DeployHook),
     checkpoint=dict(type=RunFilesHook),
     report=dict(type=ReportHook),
     logger=dict(type=LoggerHook, interval=50, ignore_last=False),

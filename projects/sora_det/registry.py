@@ -11,6 +11,8 @@ from mmdet import registry as mmdet
 from mmengine import registry as mmengine
 from mmengine.registry import Registry
 
+from sora_det.compat.amp import CpuAmpOptimWrapper
+from sora_det.compat.repairs import repair_upstream
 from sora_det.engine.data import AerialDataset, AerialTrainingSet
 from sora_det.engine.detector import AerialDetector
 from sora_det.engine.hooks.backbone import BackboneHook
@@ -20,13 +22,17 @@ from sora_det.engine.hooks.ema import StepEMAHook
 from sora_det.engine.hooks.reporting import ReportHook
 from sora_det.engine.hooks.schedule import ScheduleHook
 from sora_det.engine.hooks.transfer import TransferHook
-from sora_det.engine.loops import DetectorTestLoop, DetectorValLoop, TrainLoop
+from sora_det.engine.loops import TrainLoop
 from sora_det.engine.metric import AerialMetric
+from sora_det.engine.optim.groups import GroupingConstructor
 from sora_det.engine.optim.muon import Muon
-from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
+from sora_det.engine.optim.wrapper import SummingOptimWrapper
 from sora_det.engine.parallel import AerialDDP
+from sora_det.engine.validation import DetectorTestLoop, DetectorValLoop
 from sora_det.models.blocks import PRepConvBlock
 from sora_det.models.build import PARTS
+
+repair_upstream()
 
 _REGISTRIES: dict[str, Registry] = {}
 
@@ -37,7 +43,7 @@ for _registry, _parts in (
     (mmdet.HOOKS, (BackboneHook, DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook, TransferHook)),
     (mmdet.LOOPS, (TrainLoop, DetectorValLoop, DetectorTestLoop)),
     (mmdet.OPTIMIZERS, (Muon,)),
-    (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper,)),
+    (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper, CpuAmpOptimWrapper)),
     (mmdet.OPTIM_WRAPPER_CONSTRUCTORS, (GroupingConstructor,)),
     (mmengine.MODEL_WRAPPERS, (AerialDDP,)),  # the Runner looks for wrappers in the root registry only
 ):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from sora_det.engine.optim.groups import GroupingConstructor
 from sora_det.engine.optim.muon import Muon, inner_kernels, orthogonalise
-from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
+from sora_det.engine.optim.wrapper import SummingOptimWrapper
 
 
 def model():

@@ -14,8 +14,9 @@ from sora_det.datasets.scenes import draw_scene
 from sora_det.engine.data import collate
 from sora_det.engine.hooks.schedule import ScheduleHook
 from sora_det.engine.optim.ema import ModelEMA
+from sora_det.engine.optim.groups import GroupingConstructor
 from sora_det.engine.optim.step import TrainingStep
-from sora_det.engine.optim.wrapper import GroupingConstructor, SummingOptimWrapper
+from sora_det.engine.optim.wrapper import SummingOptimWrapper
 from sora_det.models.detectors import one_stage
 from sora_det.models.detectors.network import total_loss
 from sora_det.models.losses.targets import make_targets

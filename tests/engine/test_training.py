@@ -11,8 +11,8 @@ from helpers.training_cases import NARROW, as_arguments
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
-from sora_det.engine.loops import DetectorValLoop
 from sora_det.engine.optim.step import TrainingStep
+from sora_det.engine.validation import DetectorValLoop
 from sora_det.evaluation.record import read_record
 from sora_det.weights.files import load_weights
 from sora_det.workflows import runner_test
@@ -140,11 +140,11 @@ def test_a_run_whose_weights_blow_up_resumes_from_before(run, unbroken, tmp_path
 
 
 def test_best_is_the_fittest_epoch_also_across_a_resume(run, tmp_path, monkeypatch):
-    scripted, states = iter([(1, 30), (5, 6), (4, 10), (2, 2), (1, 1)]), []
+    scripted, states = iter([3.9, 5.1, 4.6, 2, 1]), []
 
     def validate(loop):
         states.append(copy.deepcopy(loop.runner.model.average.network.state_dict()))
-        return dict(zip(("AP", "AP50"), next(scripted), strict=True))
+        return {"fitness": next(scripted)}
 
     monkeypatch.setattr(DetectorValLoop, "run", validate)
     run(tmp_path / "a", epochs=3)
@@ -267,7 +267,6 @@ def _truncate(path):
         (lambda data: None, ["--weights", "data/data.yaml"], "data.yaml"),
         (lambda data: None, ["--weights"], "does not fit"),
         (lambda data: None, ["--cfg-options", "train_cfg.val_every=2"], "val_every"),
-        (lambda data: None, ["--cfg-options", "param_scheduler.type=LinearLR"], "param_scheduler"),
         (lambda data: None, ["--size", "100"], "multiple of 32"),
         (lambda data: None, ["--device", "cuda:99"], "--device"),
         (lambda data: None, ["--resume", "gone.pth"], "gone.pth"),

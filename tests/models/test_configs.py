@@ -14,7 +14,7 @@ from helpers.zoo_cases import loss_of, network_of, noise, spec_of
 from sora_det import Detector
 from sora_det.datasets.readers.coco import SEADRONESSEE_CLASSES
 from sora_det.datasets.readers.voc import DIOR_CLASSES
-from sora_det.engine.config import LOADERS, load_config, shipped_configs
+from sora_det.engine.config import load_config, shipped_configs
 from sora_det.engine.settings import describe_run, plain
 from sora_det.inference.runtimes.torch_runtime import TorchRuntime
 from sora_det.models.build import build_network
@@ -59,6 +59,8 @@ FUSED_ABLATIONS = {
     "table7_row7_attention_head": 19_477_248,
     "table7_row8_all": 19_732_488,
 }
+
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
 @cache

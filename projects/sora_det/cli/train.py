@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import time
 
+from sora_det.cli.launching import add_launcher, note_local_rank
 from sora_det.cli.options import (
     add_data,
     add_device,
-    add_runner_options,
     cfg_options,
     data_options,
     data_paths,
@@ -19,6 +19,7 @@ from sora_det.cli.options import (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_fast")
     add_data(parser, "a data set as it is shipped; the classes come from it")
+    parser.add_argument("--splits", type=_pair, metavar="TRAIN,VAL", help="the splits to train and to validate on")
     parser.add_argument("--work-dir", metavar="D", help="for the weights and the report (default: work_dirs/CONFIG)")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=positive, metavar="N")
@@ -39,10 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", nargs="?", const=True, default=False, metavar="CHECKPOINT", help="go on with a stopped run"
     )
+    parser.add_argument("--amp", action="store_true", help="mixed precision, even where it is not the fastest")
+    parser.add_argument("--auto-scale-lr", action="store_true", help="scale the learning rate with the batch")
     parser.add_argument("--verbose", action="store_true", help="also print mmengine's log")
     add_device(parser)
-    add_runner_options(parser)
+    add_launcher(parser)
     parser.set_defaults(stopped="Stopped. The same command with --resume goes on from the last finished epoch.")
+
+
+def _pair(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if len(names) != 2 or not all(names):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two names, as in train,val")
+    return names
 
 
 def run(args: argparse.Namespace) -> None:
@@ -50,7 +60,8 @@ def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.train import train
 
     names: tuple[str, ...] = ("work_dir", "epochs", "minutes", "batch", "size", "weights", "transfer", "backbone")
-    names += ("device", "launcher", "verbose")
+    names += ("splits", "amp", "auto_scale_lr", "device", "launcher", "verbose")
+    note_local_rank(args)
     train(
         args.config,
         data_paths(args),

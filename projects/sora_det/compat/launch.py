@@ -21,7 +21,7 @@ def use_device(device: torch.device) -> None:
 
 
 def read_launcher(launcher: str) -> tuple[int, int]:
-    """This process's rank on its machine, and the number of processes. Slurm's variables become torchrun's."""
+    """This process's rank on its machine, and the number of processes. Other variables become torchrun's."""
     env = os.environ
     if launcher == "slurm":
         if "SLURM_PROCID" not in env:
@@ -31,6 +31,14 @@ def read_launcher(launcher: str) -> tuple[int, int]:
         if "MASTER_ADDR" not in env:
             hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_NODELIST"]], text=True)
             env["MASTER_ADDR"] = hosts.split()[0]
+    elif launcher == "mpi":
+        if "OMPI_COMM_WORLD_RANK" not in env:
+            raise UserError("--launcher mpi: Open MPI's mpirun did not start this process. Use tools/dist_train.sh.")
+        env.update(RANK=env["OMPI_COMM_WORLD_RANK"], WORLD_SIZE=env["OMPI_COMM_WORLD_SIZE"])
+        env.update(LOCAL_RANK=env["OMPI_COMM_WORLD_LOCAL_RANK"])
+        env.setdefault("MASTER_PORT", "29500")
+        if "MASTER_ADDR" not in env:
+            raise UserError("--launcher mpi: MASTER_ADDR is not set. Set it to the first machine's address.")
     elif launcher == "pytorch" and "WORLD_SIZE" not in env:
         raise UserError("--launcher pytorch: torchrun did not start this process. Use tools/dist_train.sh.")
     return int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1))

@@ -45,8 +45,10 @@ def without(value: Any, keys: tuple[str, ...] = LOADING_KEYS) -> Any:
 
 
 def same_layers(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether two architectures compute the same. `with_cp` changes only the memory that training takes."""
-    a, b = ({**without(each, ("with_cp", "bgr")), "network": network_kind(each)} for each in (first, second))
+    """Whether two architectures have the same parts, whatever their settings for memory, input and testing."""
+    a, b = (
+        {**without(each, ("with_cp", "bgr", "test_cfg")), "network": network_kind(each)} for each in (first, second)
+    )
     return a == b
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from mmengine.config import Config
 
 from sora_det.common.errors import UserError
-from sora_det.compat.packages import repair_package_lookup
+from sora_det.engine.conventions import adapt, dataset_of, reads_any_format
 
 DEFAULT_DATA = "data/VisDrone"
-LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+ROLES = ("train", "val", "test")
 
 Data = str | Path | Sequence[str | Path]
 
@@ -36,7 +36,6 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
         raise UserError(f"{name}: is neither a config file nor a shipped config. Try {', '.join(close)}.")
     if path.suffix != ".py":
         raise UserError(f"{path}: is not a config. Give a .py file, or a name such as sora_det_visdrone.")
-    repair_package_lookup()
     import_module("sora_det.registry")
     try:
         config = Config.fromfile(path, format_python_code=False)
@@ -45,12 +44,13 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
         raise UserError(f"{path}: cannot be read as a config ({type(error).__name__}: {error}). Correct it.") from error
     if "model" not in config:
         raise UserError(f"{path}: defines no model. Start from a shipped config, such as sora_det_visdrone.")
+    adapt(config)
     return config
 
 
 def set_data(config: Config, data: Data | None, options: Mapping[str, Any] | None = None) -> None:
-    """Point every loader at one data set, which is read with these fields of `DataOptions`."""
-    for dataset in (config[loader].dataset for loader in LOADERS if config.get(loader)):
+    """Point each of our loaders at one data set, which is read with these fields of `DataOptions`."""
+    for dataset in (dataset_of(config, role) for role in ROLES if reads_any_format(config, role)):
         if data is not None:
             dataset.data_root = str(data) if isinstance(data, str | Path) else [str(each) for each in data]
         if options:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,11 @@ from sora_det.engine.settings import plain
 from sora_det.inference.detector import Detector
 from sora_det.models.build import build_network, network_kind
 from sora_det.models.detectors.network import Network
+from sora_det.models.heads.decode import MAX_CANDIDATES
 from sora_det.models.samples import Postprocessing, read_ground_truth, stack_inputs, to_instances
 from sora_det.weights.spec import RGB, SPEC_KEY, ModelSpec, Preprocessing
+
+logger = logging.getLogger("sora_det")
 
 
 class AerialDetector(BaseModel):
@@ -151,6 +155,7 @@ class AerialDetector(BaseModel):
             results = [to_instances(each.boxes, each.scores, each.labels) for each in detected]
         for sample, instances in zip(data_samples, results, strict=True):
             sample.pred_instances = instances
+            sample.set_metainfo({"classes": self.spec.classes, "geometry": self.spec.geometry})
         return data_samples
 
     def train_step(self, data: Any, optim_wrapper: Any, parallel: nn.Module | None = None) -> dict[str, Tensor]:
@@ -173,13 +178,12 @@ class AerialDetector(BaseModel):
 
         `options` are `Detector`'s. The weights that train are not touched.
         """
-        network = self.averaged
-        defaults = {
-            "conf": self.postprocessing.score_thr,
-            "tile": "off",
-            "device": str(next(network.parameters()).device),
-        }
-        self._deployed = Detector.from_network(network, self.spec, **{**defaults, **options})
+        network, settings = self.averaged, self.postprocessing
+        if settings.min_bbox_size > 0 or settings.candidates < MAX_CANDIDATES:
+            logger.warning("test_cfg's nms_pre and min_bbox_size apply only where a pipeline resizes the images.")
+        spec = msgspec.structs.replace(self.spec, nms_iou=settings.nms_iou, max_detections=settings.max_per_img)
+        defaults = {"conf": settings.score_thr, "device": str(next(network.parameters()).device), "scoring": True}
+        self._deployed = Detector.from_network(network, spec, **{**defaults, **options})
 
     @property
     def deployed(self) -> Detector:

@@ -1,28 +1,31 @@
-"""The Runner's loops, with everything that waits for the device taken off the hot path."""
+"""The Runner's training loop, with everything that waits for the device taken off the hot path."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import psutil
 import torch
 from mmengine.dist import get_rank, get_world_size, is_main_process
-from mmengine.runner import EpochBasedTrainLoop, Runner, TestLoop, ValLoop
+from mmengine.hooks import LoggerHook, RuntimeInfoHook
+from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import Tensor
 
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
-from sora_det.datasets.crops import fitted_pixels
+from sora_det.datasets.scale import input_pixels
 from sora_det.engine.budget import Budget, Stopwatch
 from sora_det.engine.data import Batch, DrawSampler, collate
+from sora_det.engine.metric import FITNESS
 from sora_det.engine.optim.ema import statistics
 from sora_det.engine.parallel import average_over_processes, unwrap
+from sora_det.engine.settings import type_name
 from sora_det.engine.workers import start_worker
+from sora_det.models.detectors.network import total_loss
 
 logger = logging.getLogger("sora_det")
 
@@ -30,27 +33,40 @@ logger = logging.getLogger("sora_det")
 class TrainLoop(EpochBasedTrainLoop):
     """Epochs over an `AerialTrainingSet`, for which it supplies the sampler, the collation and the workers.
 
-    Hooks get the mean loss terms every `log_interval` iterations and None in between. After each epoch and its
-    validation, a row joins `history` and hooks get `after_epoch_end`.
+    It also takes MMDetection's data sets. The log gets the mean loss terms every `log_interval` iterations, and other
+    hooks each iteration's, still on the device. Hooks get `before_first_epoch`, and `after_epoch_end` once an epoch
+    and its validation have added a row to `history`.
 
-    With `minutes`, a `Budget` takes the place of `max_epochs`: it ends each epoch, and may skip a validation.
+    Args:
+        minutes: a `Budget` takes the place of `max_epochs`: it ends each epoch, and may skip a validation.
+        default_minutes: the same, unless `max_epochs` is given.
     """
 
     def __init__(
         self,
         runner: Runner,
         dataloader: Mapping[str, Any],
-        max_epochs: int,
+        max_epochs: int | None = None,
         val_begin: int = 1,
         val_interval: int = 1,
+        dynamic_intervals: list[tuple[int, int]] | None = None,
         log_interval: int = 50,
         minutes: float | None = None,
+        default_minutes: float | None = None,
     ) -> None:
+        minutes = default_minutes if minutes is None and max_epochs is None else minutes
         self.stopwatch = Stopwatch()
         self.budget = None if minutes is None else Budget(minutes)
         max_epochs = self.budget.epochs if self.budget else max_epochs
-        loader = _complete(dataloader, runner, max_epochs, endless=self.budget is not None)
-        super().__init__(runner, loader, max_epochs, val_begin, val_interval)
+        if max_epochs is None:
+            raise ValueError("train_cfg needs max_epochs or minutes")
+        if type_name(dataloader["dataset"]) == "AerialTrainingSet":
+            dataloader = _complete(dataloader, runner, max_epochs, endless=self.budget is not None)
+        elif self.budget:
+            raise UserError("A run of so many minutes needs an AerialTrainingSet without a pipeline. Give --epochs.")
+        super().__init__(runner, dataloader, max_epochs, val_begin, val_interval, dynamic_intervals)
+        if measured := getattr(self.dataloader.dataset, "preprocessing", None):
+            unwrap(runner.model).update_spec(preprocessing=measured)
         self.ending = False
         """Whether the present iteration is its epoch's last."""
         self.log_interval = log_interval
@@ -63,8 +79,11 @@ class TrainLoop(EpochBasedTrainLoop):
         runner.call_hook("before_train")
         self.stopwatch.started -= 60 * self.history[-1]["minutes"] if self.history else 0
         if self.budget and (split := getattr(runner.val_loop and runner.val_dataloader.dataset, "split", None)):
-            size = unwrap(runner.model).spec.preprocessing.size
-            self.budget.validation_pixels = fitted_pixels(split, size) // get_world_size()
+            seen = unwrap(runner.model).spec.preprocessing
+            self.budget.validation_pixels = input_pixels(split, seen.size, seen.scale) // get_world_size()
+        intervals = [hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook)]
+        self.log_interval = min([self.log_interval, *intervals])
+        runner.call_hook("before_first_epoch")
         while self._epoch < self._max_epochs and not self.stop_training:
             steps = runner.optim_wrapper.steps
             if self.budget and self.budget.spent(now := self.stopwatch.read()):
@@ -75,8 +94,8 @@ class TrainLoop(EpochBasedTrainLoop):
             last = self._epoch == self._max_epochs
             if last and runner.optim_wrapper.steps == steps:
                 raise runner.optim_wrapper.diverged()
-            row = {"epoch": self._epoch, "lr": runner.optim_wrapper.get_lr()["lr"][0], **self._means(self._rows)}
-            row |= self._validate(last)
+            row = {"epoch": self._epoch, "lr": self._lr, **self._means(self._rows)}
+            row |= {"skipped_steps": runner.optim_wrapper.skipped, **(self.validate() if self._due(last) else {})}
             self.history.append({**row, "minutes": self.stopwatch.read() / 60})
             runner.call_hook("after_epoch_end")
         runner.call_hook("after_train")
@@ -101,15 +120,20 @@ class TrainLoop(EpochBasedTrainLoop):
     def _end_after(self, epochs: int) -> None:
         self._max_epochs = self.dataloader.sampler.epochs = epochs
 
-    def _validate(self, last: bool) -> dict[str, float]:
-        runner, start = self.runner, self.stopwatch.read()
+    def _due(self, last: bool) -> bool:
+        """Whether to validate after this epoch."""
+        self._decide_current_val_interval()
+        runner, now = self.runner, self.stopwatch.read()
         due = self._epoch >= self.val_begin and self._epoch % self.val_interval == 0 and runner.optim_wrapper.healthy
-        if runner.val_loop is None or not (last or (due and (not self.budget or self.budget.can_validate(start)))):
-            return {}
-        scores = runner.val_loop.run()
+        return runner.val_loop is not None and (last or (due and (not self.budget or self.budget.can_validate(now))))
+
+    def validate(self) -> dict[str, float]:
+        """The scores, without their prefixes. The `fitness` of a metric that states none is its first score."""
+        start = self.stopwatch.read()
+        scores = {name.rpartition("/")[2]: float(value) for name, value in self.runner.val_loop.run().items()}
         if self.budget:
             self.budget.validated(self.stopwatch.read() - start)
-        return {name.rpartition("/")[2]: value for name, value in scores.items()}
+        return {FITNESS: next(iter(scores.values())), **scores} if scores else {}
 
     def run_epoch(self) -> None:
         runner, self._rows = self.runner, []
@@ -155,14 +179,17 @@ class TrainLoop(EpochBasedTrainLoop):
         runner = self.runner
         runner.call_hook("before_train_iter", batch_idx=idx, data_batch=data_batch)
         terms = runner.model.train_step(data_batch, optim_wrapper=runner.optim_wrapper)
-        self._names = list(terms)
+        self._names, self._lr = list(terms), runner.optim_wrapper.get_lr()["lr"][0]
         self._pending.append(torch.stack([value.float().reshape(()) for value in terms.values()]))
-        outputs = None
+        outputs = dict(zip(self._names, self._pending[-1].unbind(), strict=True))
+        outputs["loss"], means = total_loss(outputs), None
         if (idx + 1) % self.log_interval == 0 or self.ending:
-            outputs = self._means(self._pending)
+            means = self._means(self._pending)
             self._rows += self._pending
             self._pending = []
-        runner.call_hook("after_train_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
+        for hook in runner.hooks:  # RuntimeInfoHook reads back whatever it is given
+            given = means if isinstance(hook, RuntimeInfoHook) else outputs
+            hook.after_train_iter(runner, batch_idx=idx, data_batch=data_batch, outputs=given)
         self._iter += 1
 
     def _means(self, rows: list[Tensor]) -> dict[str, float]:
@@ -188,54 +215,5 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless
         "worker_init_fn": {"type": start_worker},
         "pin_memory": on_gpu,
         **loader,
-        "dataset": {"size": model.spec.preprocessing.size, "classes": model.spec.classes, **loader["dataset"]},
+        "dataset": {"preprocessing": model.spec.preprocessing, "classes": model.spec.classes, **loader["dataset"]},
     }
-
-
-def _detect_and_score(loop: Any, mode: str) -> dict[str, float]:
-    """Stream this process's share of the files through the deployed `Detector`, which reads them as `predict` does."""
-    runner, split = loop.runner, loop.dataloader.dataset.split
-    runner.call_hook(f"before_{mode}")
-    runner.call_hook(f"before_{mode}_epoch")
-    runner.model.eval()
-    model = unwrap(runner.model)
-    indices = range(get_rank(), len(split), get_world_size())
-    results = model.deployed.stream(split.paths[index] for index in indices)
-    shown = progress(indices, "Detecting") if is_main_process() else indices
-    for position, (index, detections) in enumerate(zip(shown, results, strict=True)):
-        batch = {"img_id": split.image_ids[index], "img_path": split.paths[index]}
-        runner.call_hook(f"before_{mode}_iter", batch_idx=position, data_batch=batch)
-        instances = {"bboxes": detections.boxes, "scores": detections.scores, "labels": detections.labels}
-        outputs = [{**batch, "pred_instances": instances, "classes": detections.classes}]
-        loop.evaluator.process(data_samples=outputs, data_batch=batch)
-        runner.call_hook(f"after_{mode}_iter", batch_idx=position, data_batch=batch, outputs=outputs)
-    metrics = loop.evaluator.evaluate(len(split))
-    runner.call_hook(f"after_{mode}_epoch", metrics=metrics)
-    runner.call_hook(f"after_{mode}")
-    return metrics
-
-
-@contextmanager
-def _untuned() -> Iterator[None]:
-    """cuDNN's trials pay off on training's one shape, and not on the many shapes that each come a few times here."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
-
-
-class DetectorValLoop(ValLoop):
-    """Validation on the files of an `AerialDataset`."""
-
-    def run(self) -> dict[str, float]:
-        with _untuned():
-            return _detect_and_score(self, "val")
-
-
-class DetectorTestLoop(TestLoop):
-    """Testing on the files of an `AerialDataset`."""
-
-    def run(self) -> dict[str, float]:
-        with _untuned():
-            return _detect_and_score(self, "test")

@@ -10,6 +10,8 @@ from mmengine.dist import all_reduce, is_distributed
 from mmengine.model import MMDistributedDataParallel
 from torch import Tensor, nn
 
+from sora_det.engine.optim.wrapper import SummingOptimWrapper
+
 
 class AerialDDP(MMDistributedDataParallel):
     """DDP on GPUs or CPUs; mmengine's wrapper always names a GPU."""
@@ -25,6 +27,8 @@ class AerialDDP(MMDistributedDataParallel):
         )
 
     def train_step(self, data: Any, optim_wrapper: Any) -> dict[str, Tensor]:
+        if not isinstance(optim_wrapper, SummingOptimWrapper):
+            return super().train_step(data, optim_wrapper)
         return self.module.train_step(data, optim_wrapper, self)
 
 

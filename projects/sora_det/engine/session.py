@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.runner import Runner
 from torch import distributed
@@ -23,9 +24,14 @@ from torch import distributed
 from sora_det.common.errors import UserError
 from sora_det.common.files import write_file
 from sora_det.compat.launch import join_processes, read_launcher, use_device
+from sora_det.engine.conventions import uses_our_loop
 from sora_det.engine.failures import LostProcessError, disk_failure
-from sora_det.engine.settings import RESOLVED, config_name
-from sora_det.models.precision import choose_device
+from sora_det.engine.parallel import unwrap
+from sora_det.engine.settings import RESOLVED, config_name, type_name
+from sora_det.models.precision import choose_device, fast_dtype
+from sora_det.weights.spec import SPEC_KEY
+
+logger = logging.getLogger("sora_det")
 
 _runners = count()
 
@@ -48,7 +54,7 @@ def processes(config: Config, launcher: str, device: str | None) -> Iterator[tor
     try:
         join_processes(chosen, config.get("env_cfg", {}).get("dist_cfg", {}).get("timeout"))
         if distributed.get_rank():
-            logging.getLogger("sora_det").setLevel(logging.ERROR)
+            logger.setLevel(logging.ERROR)
         yield chosen
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or "gloo" in str(error)):
@@ -61,6 +67,17 @@ def processes(config: Config, launcher: str, device: str | None) -> Iterator[tor
     distributed.destroy_process_group()
 
 
+def _suit_the_cpu(config: Config) -> None:
+    """mmengine's DDP wrapper and `AmpOptimWrapper` need a GPU."""
+    if config.get("launcher", "none") != "none" and not config.get("model_wrapper_cfg"):
+        config.model_wrapper_cfg = {"type": "AerialDDP"}
+    if type_name(config.get("optim_wrapper")) == "AmpOptimWrapper":
+        if fast_dtype(torch.device("cpu")) == torch.float32:
+            logger.warning("This processor has no bfloat16 instructions, so mixed precision is slower than float32.")
+        if not uses_our_loop(config):
+            config.optim_wrapper.type = "CpuAmpOptimWrapper"
+
+
 def console(*, verbose: bool) -> AbstractContextManager[object]:
     """Unless `verbose`, swallow what mmengine prints: standard output is for results."""
     return nullcontext() if verbose else redirect_stdout(io.StringIO())
@@ -71,19 +88,26 @@ def building(config: Config) -> Iterator[None]:
     """Around building what a config describes: turns its mistakes into one message."""
     try:
         yield
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, KeyError, AssertionError, FileNotFoundError) as error:
         raise UserError(f"{config.filename}: cannot be built ({error}). Correct the config or its options.") from error
 
 
 class _Runner(Runner):
-    """A full disk stops it with one error, and spoils no file."""
+    """A full disk stops it with one error and spoils no file, and mmengine's own checkpoints work as weights."""
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if fn_name == "after_load_checkpoint":
+            kwargs["checkpoint"].get("meta", {}).pop("config", None)  # `resume` would execute it
+        elif fn_name == "before_save_checkpoint" and (spec := getattr(unwrap(self.model), "spec", None)):
+            kwargs["checkpoint"]["meta"].setdefault(SPEC_KEY, spec.to_json())
+        super().call_hook(fn_name, **kwargs)
 
     def build_logger(self, *arguments: Any, **settings: Any) -> Any:
-        logger = super().build_logger(*arguments, **settings)
-        for handler in logger.handlers:
+        built = super().build_logger(*arguments, **settings)
+        for handler in built.handlers:
             if isinstance(handler, logging.FileHandler):
                 handler.handleError = partial(_stop_for_disk, handler)  # type: ignore[method-assign]
-        return logger
+        return built
 
     @master_only
     def dump_config(self) -> None:
@@ -101,6 +125,8 @@ def _stop_for_disk(handler: logging.FileHandler, record: logging.LogRecord) -> N
 
 def build_runner(config: Config, *, verbose: bool) -> Runner:
     """Unless `verbose`, mmengine's long account of itself goes to its log file only."""
+    if get_device() == "cpu":
+        _suit_the_cpu(config)
     # mmengine keeps loggers and visualizers by name, so a second run would write into the first one's folder.
     if number := next(_runners):
         config.experiment_name = f"{config.get('experiment_name', 'run')}_{number}"

@@ -21,7 +21,7 @@ def describe_run(config: Config) -> dict[str, Any]:
     settings = {
         key: value if isinstance(value, str | int | float | list | None) else str(value)
         for key, value in dotted(sections).items()
-        if key != "default_hooks.checkpoint.given"
+        if key not in ("default_hooks.checkpoint.given", "default_hooks.checkpoint.strict")
     }
     return {**settings, "processes": get_world_size()}
 
@@ -42,6 +42,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value.__name__ if callable(value) else value
+
+
+def type_name(entry: Any) -> str | None:
+    """The name of the class that a config's entry asks for, without its scope or module."""
+    kind = plain(entry.get("type")) if isinstance(entry, Mapping) else None
+    return kind.rpartition(".")[2] if isinstance(kind, str) else None
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -51,4 +51,4 @@ def score_split(
         scores = score(split, distinct, protocol, max_detections, radius=radius, thresholds=thresholds)
     else:
         scores = score(split, detections, protocol, max_detections)
-    return replace(scores, counts=counts_at(split, distinct, thresholds, radius))
+    return scores if scores.counts else replace(scores, counts=counts_at(split, distinct, thresholds, radius))

@@ -28,7 +28,7 @@ from sora_det.engine.config import load_config
 from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
 from sora_det.engine.settings import describe_run, plain
 from sora_det.evaluation.papers import PaperRow
-from sora_det.evaluation.record import FILE_NAME, boxes_to_keep
+from sora_det.evaluation.record import FILE_NAME
 from sora_det.models.precision import choose_device
 from sora_det.weights.files import load_checkpoint
 from sora_det.workflows.test import test
@@ -164,7 +164,6 @@ class Experiment:
             name=self.config,
             command=command,
             device=device,
-            max_detections=boxes_to_keep(split),
         )
         self._save(trained=self._state()["trained"], tested=self._test_stamp(split, device))
 

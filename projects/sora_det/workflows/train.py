@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -13,24 +13,32 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import all_gather_object, is_main_process
+from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.crops import Cropping
-from sora_det.datasets.dataset import DataOptions, Dataset, open_dataset
-from sora_det.engine.config import DEFAULT_DATA, Data, load_config, set_data
+from sora_det.datasets.dataset import DataOptions
+from sora_det.engine.config import Data, load_config
+from sora_det.engine.conventions import dataset_of, drop_keys, rescale_pipelines, uses_our_loop
 from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
-from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST
+from sora_det.engine.hooks.checkpoints import BEST, LAST
 from sora_det.engine.hooks.reporting import REPORT, ReportHook
+from sora_det.engine.initialisation import local_file
+from sora_det.engine.parallel import unwrap
 from sora_det.engine.session import build_runner, building, console, processes
-from sora_det.engine.settings import config_name, plain
+from sora_det.engine.settings import config_name, dotted, plain, type_name
 from sora_det.engine.workers import stop_workers
-from sora_det.weights.files import load_weights
+from sora_det.models.build import PARTS
+from sora_det.models.own_parts import LOADING_KEYS
+from sora_det.weights.files import Weights, load_weights
 from sora_det.weights.spec import weights_path
 from sora_det.weights.transfer import read_source
-from sora_det.workflows.fitting import SIDE, fitted_options, follow_weights
-from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, note_command, recall
+from sora_det.workflows.config_data import follow_data
+from sora_det.workflows.fitting import SIDE, fit
+from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, latest_checkpoint, note_command, recall
+
+_STARTS = ("weights", "transfer", "backbone")
 
 logger = logging.getLogger("sora_det")
 
@@ -40,6 +48,7 @@ def train(
     data: Data | None = None,
     *,
     data_options: DataOptions | Mapping[str, Any] | None = None,
+    splits: Sequence[str] | None = None,
     work_dir: str | Path | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
@@ -49,6 +58,8 @@ def train(
     transfer: str | Path | None = None,
     backbone: str | None = None,
     resume: bool | str | Path = False,
+    amp: bool = False,
+    auto_scale_lr: bool = False,
     device: str | None = None,
     launcher: str = "none",
     options: Mapping[str, Any] | None = None,
@@ -59,12 +70,14 @@ def train(
 
     Args:
         data: a data set, or several to train on together. `data_options` say how to read them.
+        splits: the names of the splits to train and to validate on.
         minutes: how long the whole call takes, in place of `epochs`.
         weights: a file to start from, or "bundled".
         transfer: another model's weights, from which the blocks that both have are copied; see `transfer_weights`.
         backbone: the name or file of a pretrained timm backbone.
         resume: True goes on from the folder's checkpoint, or starts if there is none; a path names the checkpoint.
             The data and options that are not given again are those that the run was given.
+        amp, auto_scale_lr: as MMDetection's flags.
         options: dotted config keys, as in `--cfg-options`.
         verbose: also print mmengine's log.
         started: the `time.monotonic()` from which the minutes count; by default now.
@@ -73,47 +86,60 @@ def train(
     if epochs and minutes is not None:
         raise UserError("Both epochs and minutes are given. Give one of the two.")
     shortcuts = {"train_cfg.max_epochs": epochs, "train_dataloader.batch_size": batch, "model.size": size}
+    shortcuts |= {"optim_wrapper.type": amp and "AmpOptimWrapper", "auto_scale_lr.enable": auto_scale_lr}
     options = {**(options or {}), **{key: value for key, value in shortcuts.items() if value}}
     if minutes is not None or "train_cfg.max_epochs" in options:
         options.setdefault("train_cfg.minutes", minutes)
     cfg = load_config(config, options)
     with processes(cfg, launcher, device) as chosen, ExitStack() as stack:
-        resume = resume or cfg.get("resume", False)
+        resume = resume or (cfg.get("resume") and (cfg.get("load_from") or True)) or False
         folder = all_gather_object(choose_folder(config_name(cfg), work_dir or cfg.get("work_dir"), resume))[0]
         stack.enter_context(claim(folder))
-        checkpoint = find_checkpoint(folder, resume)
-        options, earlier, classes = recall(checkpoint, options, folder if resume else None)
+        checkpoint, ours = find_checkpoint(folder, resume), type_name(cfg.model) == "AerialDetector"
+        options, earlier, classes = recall(checkpoint, options, folder if resume else None, ours=ours)
         if resume:
             cfg, launched = load_config(config, options), cfg.launcher
             cfg.launcher = launched
-        reading = {**({} if data else earlier.get("data_options", {})), **DataOptions.of(data_options).to_dict()}
-        data = (_absolute(data) if isinstance(data, str | Path | None) else [*map(_absolute, data)]) or earlier.get(
-            "data"
-        )
-        if not (weights or transfer or backbone):
-            weights, transfer, backbone = (earlier.get(name) for name in ("weights", "transfer", "backbone"))
-        dataset = _follow_data(cfg, data, reading, classes)
+        if weights or transfer or backbone:
+            earlier = {name: value for name, value in earlier.items() if name not in _STARTS}
+        paths = [_absolute(each) for each in ([data] if isinstance(data, str | Path) else data or ())]
+        given: dict[str, Any] = {
+            "data": paths[0] if len(paths) == 1 else paths,
+            "data_options": {**earlier.get("data_options", {}), **DataOptions.of(data_options).to_dict()},
+            "splits": splits and list(splits),
+            "weights": _absolute(weights and weights_path(weights)),
+            "transfer": _absolute(transfer),
+            "backbone": backbone,
+        }
+        given = {name: value or earlier.get(name) for name, value in given.items()}
+        dataset = follow_data(cfg, given["data"], given["data_options"] or {}, given["splits"], classes, folder)
+        if "model.size" in options and not uses_our_loop(cfg):
+            rescale_pipelines(cfg, cfg.model.size / load_config(config).model.get("size", cfg.model.size))
 
-        start = checkpoint or (weights and weights_path(weights)) or cfg.get("load_from")
-        if start and not checkpoint:
-            load_weights(start)  # a clear error now, before anything is written
-        if cfg.get("fit_to_data"):
-            if not checkpoint:
-                split = dataset.training_split(cfg.train_dataloader.dataset.get("roles", {}).get("train"))
-                fitted = fitted_options(cfg, options, split, chosen, from_scratch=not (start or transfer))
-                cfg.merge_from_dict(fitted)
-                options |= fitted
-            if start:
-                follow_weights(cfg, options, start)
-        given = {"options": plain(options), "data": data, "data_options": reading}
-        cfg.default_hooks.checkpoint.given = json.dumps(given, default=str)
-        given |= {"weights": _absolute(weights and weights_path(weights)), "transfer": _absolute(transfer)}
-        given["backbone"] = backbone
-        if transfer and not checkpoint:
-            _add_transfer(cfg, transfer, start)
+        start, transfer = (checkpoint, None) if checkpoint else _choose_start(cfg, given["weights"], given["transfer"])
+        if ours and dataset and uses_our_loop(cfg):
+            split = partial(dataset.training_split, (dataset_of(cfg, "train").get("roles") or {}).get("train"))
+            origin = {"start": start, "resuming": bool(checkpoint), "transfer": bool(transfer)}
+            options = fit(
+                cfg, options, split, chosen, **origin, backbone=given["backbone"], bands=dataset.options.bands
+            )
+        elif given["backbone"]:
+            raise UserError(f"--backbone: is for our recipes, and not for {config_name(cfg)}. Use sora_det_fast.")
+        given = {"options": plain(options), **{name: value for name, value in given.items() if value}}
+        if uses_our_loop(cfg):
+            kept = {name: value for name, value in given.items() if name not in _STARTS}
+            cfg.default_hooks.checkpoint.update(given=json.dumps(kept, default=str), strict="weights" in given)
+        if transfer:
+            cfg.custom_hooks = [*(cfg.get("custom_hooks") or []), {"type": "TransferHook", "source": str(transfer)}]
+        if checkpoint:
+            drop_keys(cfg.model, LOADING_KEYS)
+        _settle_lr_scaling(cfg)
         cfg.update(work_dir=str(folder), resume=checkpoint is not None, load_from=str(start) if start else None)
         _run(cfg, chosen, verbose, started, json.dumps(given, default=str))
-    logger.info("The weights are %s and %s; the report is %s.", folder / BEST, folder / LAST, folder / REPORT)
+    if uses_our_loop(cfg):
+        logger.info("The weights are %s and %s; the report is %s.", folder / BEST, folder / LAST, folder / REPORT)
+    else:
+        logger.info("The checkpoints and the log are in %s.", folder)
     return folder
 
 
@@ -121,41 +147,51 @@ def _absolute(path: str | Path | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None
 
 
-def _follow_data(cfg: Config, data: Data | None, reading: Mapping[str, Any], order: list[str] | None) -> Dataset:
-    """Point the config at the data, and give the head its classes, in the resumed `order` if there is one."""
-    root = data or cfg.train_dataloader.dataset.data_root
-    if not data and isinstance(root, str) and not Path(root).expanduser().exists():
-        raise UserError(f"{root}: no such folder. Say where the data set is with --data.")
-    validation = cfg.val_dataloader.dataset if cfg.get("val_dataloader") else None
-    if not data and validation and validation.data_root not in (root, DEFAULT_DATA):
-        validation.update(roles=None, split=None)  # a data set of its own, of which nothing needs holding out
-    else:
-        set_data(cfg, root)
-    set_data(cfg, None, reading)
-    dataset = open_dataset(root, cfg.train_dataloader.dataset.get("options"))
-    if is_main_process():
-        dataset.report()
-    cfg.model.classes = list(order or dataset.classes)
-    return dataset
+def _choose_start(cfg: Config, weights: str | None, transfer: str | None) -> tuple[Path | None, Path | None]:
+    """The file for the Runner to load, or else one to copy blocks from. Either is read now, for a clear error."""
+    source = weights or (cfg.get("load_from") and weights_path(str(local_file(cfg.load_from))))
+    if transfer and source:
+        raise UserError(f"--transfer {transfer}: the run already starts from {source}. Give only one of the two.")
+    if type_name(cfg.model) != "AerialDetector":
+        if transfer:
+            raise UserError(f"--transfer: is for an AerialDetector. Give {cfg.model.type} a load_from instead.")
+        return Path(source) if source else None, None
+    if source:
+        try:
+            load_weights(source)
+            if uses_our_loop(cfg):
+                return Path(source), None
+        except UserError:
+            if weights or not Path(source).is_file():  # a config's load_from may be any project's
+                raise
+    if copied := transfer or source:
+        read_source(copied)
+    return None, Path(copied) if copied else None
 
 
-def _add_transfer(cfg: Config, source: str | Path, weights: str | Path | None) -> None:
-    if weights:
-        raise UserError(f"--transfer {source}: the run already starts from {weights}. Give only one of the two.")
-    read_source(source)  # a clear error now, before anything is written
-    cfg.custom_hooks = [*cfg.get("custom_hooks", []), {"type": "TransferHook", "source": str(source)}]
+def _settle_lr_scaling(cfg: Config) -> None:
+    scaling = cfg.get("auto_scale_lr") or {}
+    if scaling.get("enable") and "base_batch_size" not in scaling:
+        if not cfg.optim_wrapper.get("images_per_step") or cfg.optim_wrapper.get("accumulative_counts"):
+            raise UserError("--auto-scale-lr: set auto_scale_lr.base_batch_size to the batch that the rate is for.")
+        logger.info("--auto-scale-lr: this recipe sums the images' gradients, so its steps follow the batch already.")
+        cfg.auto_scale_lr = None
 
 
 def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given: str) -> None:
     runner, folder = None, Path(cfg.work_dir)
     try:
         runner = build_runner(cfg, verbose=verbose)
-        with building(cfg):
-            images, loop = len(runner.train_dataloader.dataset.split), runner.train_loop
+        with building(cfg), console(verbose=verbose):
+            dataset, loop, _ = runner.train_dataloader.dataset, runner.train_loop, runner.val_loop
         if not cfg.resume:
             note_command(folder, given)
-        loop.stopwatch.started = started
-        length = f"{cfg.train_cfg.minutes:g} minutes" if loop.budget else f"{runner.max_epochs} epochs"
+        _check_portable(unwrap(runner.model), folder)
+        length = f"{loop.max_epochs} epochs" if hasattr(loop, "run_epoch") else f"{loop.max_iters} iterations"
+        if uses_our_loop(cfg):
+            loop.stopwatch.started = started
+            length = f"{loop.budget.seconds / 60:g} minutes" if loop.budget else length
+        images = len(getattr(dataset, "split", dataset))
         logger.info("Training on %d images for %s on %s, into %s.", images, length, device, folder)
         try:
             with console(verbose=verbose):
@@ -170,8 +206,20 @@ def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given
         failure = failure or disk_failure(error, folder)
         if failure is None:
             raise
-        then = f" Then add --resume to go on from {folder / CHECKPOINT}." if (folder / CHECKPOINT).exists() else ""
+        checkpoint = latest_checkpoint(folder)
+        then = f" Then add --resume to go on from {checkpoint}." if checkpoint.exists() else ""
         raise UserError(f"{failure}{then}") from error
+
+
+def _check_portable(model: Any, folder: Path) -> None:
+    """A config may name any class or path, and a weights file may not: say so before the time is spent."""
+    settings = dotted(model.spec.architecture) if hasattr(model, "spec") else {}
+    if any(key.endswith("type") and value not in PARTS for key, value in settings.items()):
+        try:
+            Weights(model.spec, model.network.state_dict(), folder / BEST).build()
+        except UserError as error:
+            cause = error.__cause__ or error
+            logger.warning("These weights will open only beside their config, as in tools/test.py: %s.", cause)
 
 
 def _close(runner: Runner) -> None:
@@ -184,7 +232,7 @@ def _close(runner: Runner) -> None:
 
 def _memory_advice(cfg: Config, device: torch.device, validating: bool) -> UserError:
     """With crops, the memory of training follows their side and not the size."""
-    size, crops = f"--size (now {cfg.model.size})", cfg.train_dataloader.dataset.get("crops")
+    size, crops = f"--size (now {cfg.model.get('size')})", cfg.train_dataloader.dataset.get("crops")
     if validating:
         fix = size if device.type == "cpu" else f"{size} or default_hooks.deploy.batch"
     else:

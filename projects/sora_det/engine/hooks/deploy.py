@@ -9,6 +9,7 @@ from mmengine.runner import Runner
 
 from sora_det.engine.metric import metric_of
 from sora_det.engine.parallel import unwrap
+from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
 
 
 class DeployHook(Hook):
@@ -22,7 +23,14 @@ class DeployHook(Hook):
 
     def before_test(self, runner: Runner) -> None:
         self._deploy(runner, runner.test_loop)
+        if metric := metric_of(runner.test_loop):  # a test chooses nothing
+            spec = unwrap(runner.model).spec
+            metric.thresholds = spec.thresholds or (DEFAULT_THRESHOLD,) * len(spec.classes)
 
     def _deploy(self, runner: Runner, loop: Any) -> None:
-        metric = metric_of(loop)
-        unwrap(runner.model).deploy(**{"max_detections": metric and metric.cap, **self.options})
+        model, options = unwrap(runner.model), {"batch": getattr(loop, "batch", None)}
+        if metric := metric_of(loop):
+            metric.min_score = self.options.get("conf") or model.postprocessing.score_thr
+            if "max_per_img" not in model.test_cfg:
+                options["max_detections"] = metric.cap
+        model.deploy(**{**options, **self.options})

@@ -6,15 +6,14 @@ import json
 import logging
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from sora_det.common.files import write_file
-from sora_det.engine.hooks.checkpoints import CHECKPOINT, fitness
-from sora_det.engine.metric import metric_of
+from sora_det.engine.hooks.checkpoints import CHECKPOINT, RunFilesHook
+from sora_det.engine.metric import FITNESS, metric_of, summarise
 from sora_det.engine.parallel import unwrap
 
 HISTORY = "history.json"
@@ -24,10 +23,9 @@ logger = logging.getLogger("sora_det")
 
 
 class ReportHook(Hook):
-    """Follows `TrainLoop`. The report shows the best validation since this process started."""
+    """Follows `TrainLoop`. The report shows the validation of `best`; if that was before a resume, the latest."""
 
     def __init__(self) -> None:
-        self._best: tuple[dict[str, float], Any, Any] | None = None
         self._stale = False
 
     @master_only
@@ -35,11 +33,10 @@ class ReportHook(Hook):
         history, metric = runner.train_loop.history, metric_of(runner.val_loop)
         row, self._stale = history[-1], True
         line = f"Epoch {runner.epoch}/{runner.max_epochs}: loss {row['loss']:.3f}"
-        if "AP" in row and metric is not None and (scores := metric.scores) is not None:
-            cap = f"{scores.max_detections} detections" if scores.max_detections else "no cap"
-            line += f", AP {row['AP']:.2f}, AP50 {row['AP50']:.2f} ({scores.protocol}, {cap})"
-            if self._best is None or fitness(row) >= fitness(self._best[0]):
-                self._best = row, metric.detections, scores
+        if FITNESS in row:
+            line += f", {summarise(metric.scores)}" if metric and metric.scores else f", score {row[FITNESS]:.3f}"
+        if skipped := row["skipped_steps"] - (history[-2].get("skipped_steps", 0) if len(history) > 1 else 0):
+            line += f", {skipped} step{'s' * (skipped > 1)} skipped as not finite"
         if runner.epoch < runner.max_epochs:
             budget, spent = runner.train_loop.budget, 60 * row["minutes"]
             left = max(0, budget.seconds - spent) if budget else spent * (runner.max_epochs / runner.epoch - 1)
@@ -67,14 +64,23 @@ class ReportHook(Hook):
         from sora_det.visualization.report import write_report
 
         self._stale = False
-        row, detections, scores = self._best or (None, None, None)
-        metric, loader = metric_of(runner.val_loop), runner.train_dataloader
+        metric, loader, wrapper = metric_of(runner.val_loop), runner.train_dataloader, runner.optim_wrapper
+        best = next((hook.best for hook in runner.hooks if isinstance(hook, RunFilesHook)), None)
+        detections, scores = (metric.detections, metric.scores) if metric else (None, None)
+        epoch = next((row["epoch"] for row in reversed(runner.train_loop.history) if FITNESS in row), None)
+        if best is not None and best.scores is not None:
+            detections, scores, epoch = best.detections, best.scores, best.row["epoch"]
+        steps = f"{wrapper.steps:,} taken, {wrapper.skipped:,} skipped as not finite"
+        logger.info("Optimiser steps: %s.", steps)
+        if epoch == 0:
+            logger.warning("No epoch beat the start, so `best` holds the starting weights. Train longer or add images.")
         facts = {
             "Data": str(runner.cfg.get("train_dataloader", {}).get("dataset", {}).get("data_root", "")),
-            "Training images": str(len(loader.dataset.split)),
+            "Training images": str(len(getattr(loader.dataset, "split", loader.dataset))),
             "Epochs": f"{len(runner.train_loop.history)} of {runner.max_epochs}",
+            "Steps": steps,
             "Input": f"{unwrap(runner.model).spec.preprocessing.size} px, batch {loader.batch_size}",
-            **({"Scores of": f"epoch {row['epoch']}"} if row else {}),
+            **({"Scores of": f"epoch {epoch}" if epoch else "the starting weights"} if scores else {}),
         }
         write_report(
             Path(runner.work_dir, REPORT),

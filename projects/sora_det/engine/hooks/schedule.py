@@ -1,4 +1,4 @@
-"""The schedule. Every value follows from the iteration number or the time spent, so a resume restores nothing."""
+"""The schedule. Our own follows from the iteration number or the time spent, so a resume restores nothing of it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,23 @@ import math
 from typing import Any
 
 from mmengine.dist import get_world_size
-from mmengine.hooks import Hook
+from mmengine.hooks import ParamSchedulerHook
 from mmengine.runner import Runner
 
-from sora_det.common.errors import UserError
 from sora_det.engine.optim.wrapper import NOMINAL_BATCH
 
 MIN_WARMUP = 100
 
+_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 
-class ScheduleHook(Hook):
+
+class ScheduleHook(ParamSchedulerHook):
     """Sets the learning rate, momentum and weight decay, and says which iterations end with an optimiser step.
 
     The learning rate falls once per epoch. During warm-up it rises per iteration, and so do the momentum and the
     number of accumulated iterations. An epoch's last iteration always steps, so no gradient outlives a checkpoint.
+
+    If the config has a `param_scheduler`, that sets the rate and the momentum instead.
 
     Args:
         shape: linear or cosine.
@@ -50,24 +53,33 @@ class ScheduleHook(Hook):
         self.shape, self.final, self.warmup_epochs = shape, final, warmup_epochs
         self.warmup_bias_lr, self.warmup_momentum = warmup_bias_lr, warmup_momentum
         self.warmup_iterations, self.smooth, self.scale_decay = warmup_iterations, smooth, scale_decay
+        self._resumed: list[dict[str, Any]] = []
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if runner.param_schedulers:
+            groups = runner.optim_wrapper.param_groups
+            checkpoint["param_schedulers"] = [scheduler.state_dict() for scheduler in runner.param_schedulers]
+            checkpoint["scheduled"] = [{key: group[key] for key in _SCHEDULED if key in group} for group in groups]
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if runner._resume and runner.param_schedulers:
+            self._resumed = checkpoint.get("scheduled", [])
 
     def before_train(self, runner: Runner) -> None:
-        if runner.param_schedulers:
-            raise UserError(
-                "param_scheduler cannot be used beside ScheduleHook. Change default_hooks.param_scheduler, "
-                "or replace it with ParamSchedulerHook, which also turns accumulation off."
-            )
         loader, wrapper = runner.train_dataloader, runner.optim_wrapper
         images = loader.batch_size * get_world_size()
-        self._accumulation = max(1, round(wrapper.images_per_step / images))
+        self._accumulation = wrapper.accumulative_counts or max(1, round(wrapper.images_per_step / images))
         wanted = max(round(self.warmup_epochs * len(loader)), MIN_WARMUP) if self.warmup_epochs else 0
         wanted = wanted if self.warmup_iterations is None else self.warmup_iterations
         self._budget = getattr(runner.train_loop, "budget", None)
         self._warmup = wanted if self._budget else min(wanted, runner.max_iters // 2)
         self._since_step = 0
         self._initial = [(group["lr"], group.get("momentum")) for group in wrapper.param_groups]
-        for group in wrapper.param_groups if self.scale_decay else ():
-            group["weight_decay"] *= images * self._accumulation / NOMINAL_BATCH
+        for group in wrapper.param_groups if self.scale_decay and not wrapper.accumulative_counts else ():
+            if "weight_decay" in group:
+                group["weight_decay"] *= images * self._accumulation / NOMINAL_BATCH
+        for group, values in zip(wrapper.param_groups, self._resumed, strict=False):
+            group.update({key: values[key] for key in _SCHEDULED if key in values})
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         warm = min(1, runner.iter / self._warmup) if self._warmup else 1
@@ -83,13 +95,14 @@ class ScheduleHook(Hook):
             return start + (end - start) * warm
 
         wrapper = runner.optim_wrapper
-        for group, (lr, momentum) in zip(wrapper.param_groups, self._initial, strict=True):
-            start = self.warmup_bias_lr if group.get("role") == "biases" else 0
+        groups = () if runner.param_schedulers else zip(wrapper.param_groups, self._initial, strict=True)
+        for group, (lr, momentum) in groups:
+            start = self.warmup_bias_lr * group["lr_mult"] if group.get("role") == "biases" else 0
             group["lr"] = rising(start, lr * (self.final + (1 - self.final) * left))
             if momentum:
                 group["momentum"] = rising(self.warmup_momentum, momentum)
         self._since_step += 1
-        full = self._since_step >= round(rising(1, self._accumulation))
-        wrapper.due = full or last
+        full = self._since_step >= (wrapper.accumulative_counts or round(rising(1, self._accumulation)))
+        wrapper.due, wrapper.accumulated = full or last, self._since_step
         if wrapper.due:
             self._since_step = 0

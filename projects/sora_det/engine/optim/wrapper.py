@@ -2,64 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from inspect import signature
 from typing import Any
 
 import torch
 from mmengine.dist import get_world_size
 from mmengine.optim import OptimWrapper
-from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from torch import Tensor, nn
 
 from sora_det.common.errors import UserError
 from sora_det.engine.optim.ema import statistics
-from sora_det.engine.optim.muon import INNER, Muon, inner_kernels
 from sora_det.models.precision import fast_dtype
 
 NOMINAL_BATCH = 64
 """The images per optimiser step for which the papers state their weight decay."""
-
-logger = logging.getLogger("sora_det")
-
-
-class GroupingConstructor:
-    """Builds the wrapper around three groups: weights, which decay; norm weights; and biases. `Muon` gets a fourth.
-
-    mmengine's own constructor makes a group per tensor for this, which defeats the fused optimisers.
-    """
-
-    def __init__(self, optim_wrapper_cfg: Mapping[str, Any], paramwise_cfg: Mapping[str, Any] | None = None) -> None:
-        if paramwise_cfg:
-            raise ValueError("GroupingConstructor takes no paramwise_cfg")
-        self.config = dict(optim_wrapper_cfg)
-
-    def __call__(self, model: nn.Module) -> OptimWrapper:
-        try:
-            optimizer = _build_optimizer(model, **self.config["optimizer"])
-            return OPTIM_WRAPPERS.build({**self.config, "optimizer": optimizer})
-        except (TypeError, ValueError) as error:
-            raise UserError(f"optim_wrapper cannot be built ({error}). Correct the config or its options.") from error
-
-
-def _build_optimizer(model: nn.Module, type: Any, **arguments: Any) -> torch.optim.Optimizer:
-    kind = OPTIMIZERS.get(type) if isinstance(type, str) else type
-    if kind is None:
-        raise ValueError(f"there is no optimiser {type!r}")
-    if "fused" in signature(kind).parameters:
-        arguments.setdefault("fused", True)
-    groups: dict[str, list[Tensor]] = {"weights": [], "norms": [], "biases": [], INNER: []}
-    inner = inner_kernels(model) if kind is Muon else set()
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            role = "weights" if parameter.ndim > 1 else "biases" if name.endswith("bias") else "norms"
-            groups[INNER if parameter in inner else role].append(parameter)
-    settings = {role: {} if role == "weights" else {"weight_decay": 0.0} for role in groups}
-    return kind(
-        [{"params": groups[role], "role": role, **settings[role]} for role in groups if groups[role]], **arguments
-    )
 
 
 class SummingOptimWrapper(OptimWrapper):
@@ -70,33 +27,51 @@ class SummingOptimWrapper(OptimWrapper):
 
     Args:
         images_per_step: what iterations accumulate to, over all processes.
-        max_norm: the gradient's norm is clipped to this.
+        max_norm: the gradient's norm is clipped to this, unless it is None.
         precision: float32, bfloat16 or float16; by default the fastest that the device has.
         patience: how many steps in a row may be skipped as non-finite before the run is stopped.
         capture: whether forward, loss and backward replay as one CUDA graph; by default they do on a GPU.
+        accumulative_counts: as in mmengine, a step takes the mean over so many iterations and over the processes.
+            It replaces `images_per_step`.
+        clip_grad, loss_scale: as in mmengine. `clip_grad` replaces `max_norm`.
+
+    Attributes:
+        accumulated: the iterations that the next step covers.
+        steps, skipped: the steps taken, and those left out as not finite.
     """
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
         images_per_step: int = NOMINAL_BATCH,
-        max_norm: float = 10.0,
+        max_norm: float | None = 10.0,
         precision: str | None = None,
         patience: int = 10,
         capture: bool | None = None,
+        accumulative_counts: int | None = None,
+        clip_grad: Mapping[str, Any] | None = None,
+        loss_scale: str | float | Mapping[str, Any] = "dynamic",
     ) -> None:
         super().__init__(optimizer)
         if precision not in (None, "float32", "bfloat16", "float16"):
             raise UserError(f"optim_wrapper.precision is {precision!r}. Use float32, bfloat16 or float16.")
         self.base_param_settings = None
-        self.images_per_step, self.max_norm, self.patience = images_per_step, max_norm, patience
-        self.due = True
-        self.steps = self.failures = 0
+        self.images_per_step, self.accumulative_counts, self.patience = images_per_step, accumulative_counts, patience
+        clipping = dict(clip_grad or {"max_norm": max_norm})
+        self.max_norm, self.norm_type = clipping.pop("max_norm", None), float(clipping.pop("norm_type", 2))
+        self.clip_value = clipping.pop("clip_value", None)
+        if unknown := set(clipping) - {"type"}:
+            raise ValueError(f"clip_grad takes max_norm and norm_type, or clip_value, and not {unknown.pop()}")
+        self.due, self.accumulated = True, 1
+        self.steps = self.skipped = self.failures = 0
         self.parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
         self.device = self.parameters[0].device
         self.capture = self.device.type == "cuda" if capture is None else capture
         self.dtype = getattr(torch, precision) if precision else fast_dtype(self.device)
-        self.scaler = torch.amp.GradScaler(self.device.type, 2.0**7, enabled=self.dtype == torch.float16)
+        if isinstance(loss_scale, int | float):
+            loss_scale = {"init_scale": loss_scale, "growth_interval": 2**31 - 1}
+        scaling = {"init_scale": 2.0**7, **(loss_scale if isinstance(loss_scale, Mapping) else {})}
+        self.scaler = torch.amp.GradScaler(self.device.type, **scaling, enabled=self.dtype == torch.float16)
 
         # Starting each view on a multiple of 16 lets the fused kernels use wide loads.
         lengths = [parameter.numel() + -parameter.numel() % 16 for parameter in self.parameters]
@@ -127,14 +102,17 @@ class SummingOptimWrapper(OptimWrapper):
     def step(self) -> None:
         """Apply and clear the gradient, which is the mean over processes. This alone waits for the device."""
         self.scaler.unscale_(self.optimizer)
-        norm = torch.linalg.vector_norm(self.flat_gradient, dtype=torch.float64) * get_world_size()
-        self.flat_gradient.mul_((self.max_norm / (norm + 1e-6)).clamp(max=1).float() * get_world_size())
+        factor = get_world_size() if self.accumulative_counts is None else 1 / self.accumulated
+        norm = torch.linalg.vector_norm(self.flat_gradient, self.norm_type, dtype=torch.float64) * factor
+        clipping = 1 if self.max_norm is None else (self.max_norm / (norm + 1e-6)).clamp(max=1).float()
+        self.flat_gradient.mul_(clipping * factor)
+        if self.clip_value is not None:
+            self.flat_gradient.clamp_(-self.clip_value, self.clip_value)
         if norm.isfinite():
             self.scaler.step(self.optimizer)
             self.steps, self.failures = self.steps + 1, 0
         else:
-            self.failures += 1
-            logger.log(logging.DEBUG if self.scaler.is_enabled() else logging.WARNING, "Skipped a non-finite step.")
+            self.skipped, self.failures = self.skipped + 1, self.failures + 1
         self.scaler.update()
         self.zero_grad()
         self._guard_statistics()
@@ -165,11 +143,11 @@ class SummingOptimWrapper(OptimWrapper):
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state_dict()["state"]
-        return {"state": state, "scaler": self.scaler.state_dict(), "steps": self.steps}
+        return {"state": state, "scaler": self.scaler.state_dict(), "steps": self.steps, "skipped": self.skipped}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore what training has gathered. The settings stay the config's, so a run can resume more gently."""
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state_dict["state"]})
         if state_dict["scaler"]:
             self.scaler.load_state_dict(state_dict["scaler"])
-        self.steps = state_dict["steps"]
+        self.steps, self.skipped = state_dict["steps"], state_dict.get("skipped", 0)

@@ -37,10 +37,6 @@ class Network(nn.Module, ABC):
         for name in ("mean", "std"):
             self.register_buffer(name, None, persistent=False)  # the stored preprocessing holds them
 
-    @property
-    def static(self) -> bool:
-        return self.fixed_shapes
-
     @abstractmethod
     def make_targets(self, ground_truths: Sequence[GroundTruth], shape: Sequence[int]) -> Sequence[Any]:
         """The host's share of the loss: a list of things with `.to(device)`, for images of this height and width."""

@@ -82,7 +82,7 @@ class TwoStageNetwork(Network):
     def make_targets(self, ground_truths: Sequence[GroundTruth], shape: Sequence[int]) -> list[ImageTargets]:
         return [
             ImageTargets(torch.tensor(boxes).float(), torch.tensor(labels).long(), torch.tensor(ignored).float())
-            for boxes, labels, ignored in ground_truths
+            for boxes, labels, ignored, _ in ground_truths
         ]
 
     def loss(self, images: Tensor, targets: Sequence[ImageTargets]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sora_det.geometry.distributions import expected_boxes
 from sora_det.models.layers import Conv
 
 BINS = 16
@@ -91,9 +92,8 @@ class DFLHead(nn.Module):
 
 def decode_boxes(box_logits: Tensor, anchors: Tensor) -> Tensor:
     """`(..., 4 * BINS)` logits at `(..., 3)` anchors to float32 xyxy boxes in pixels of the network's input."""
-    bins = torch.arange(BINS, device=box_logits.device, dtype=torch.float32)
-    sides = (box_logits.float().unflatten(-1, (4, BINS)).softmax(-1) * bins).sum(-1) * anchors[..., 2:]
-    return torch.cat([anchors[..., :2] - sides[..., :2], anchors[..., :2] + sides[..., 2:]], -1)
+    steps = torch.arange(BINS, device=box_logits.device, dtype=torch.float32)
+    return expected_boxes(box_logits.float().unflatten(-1, (4, BINS)).softmax(-1), steps, anchors, torch)
 
 
 def _branch(in_channels: int, width: int, out_channels: int, bias: float | list[float]) -> nn.Sequential:
