@@ -60,7 +60,7 @@ def score_run(name: str, split: Split, args: argparse.Namespace) -> dict:
 
     def point(minutes: float, size: int | None) -> tuple[float, float, float]:
         if name == OURS:
-            found = Detector(saved[minutes], device=args.device, tile="off", conf=0.001)(split.paths)
+            found = Detector.for_scoring(saved[minutes], device=args.device)(split.paths)
         else:
             found = race_peer.detect(name, saved[minutes], split, size, args.device)
         summary = score(split, [each[:500] for each in found], "coco", warn=False).summary

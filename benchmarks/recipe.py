@@ -61,7 +61,7 @@ def main() -> None:
         start, options = time.process_time(), {**unvalidated, f"{CROPS}.per_epoch": args.samples, **TRIALS[name]}
         run = train("sora_det_fast", data, work_dir=args.out / name, epochs=1, batch=4, options=options)
         minutes = (time.process_time() - start) / 60
-        found = Detector(run / "last.safetensors", tile="off", conf=0.001)(split.paths)
+        found = Detector.for_scoring(run / "last.safetensors")(split.paths)
         summary = score(split, found, "coco", warn=False).summary
         print(f"| {name} | {summary['AP']:.2f} | {summary['AP50']:.2f} | {minutes:.1f} |", flush=True)
 
