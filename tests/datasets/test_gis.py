@@ -121,7 +121,8 @@ def test_a_geopackage_may_hold_a_layer_for_each_class_and_the_area(site):
         ("ash", on_ground(WEST[1::2])),
         ("AOI", on_ground([(0, 0)], 999)),
     ):
-        write_shapes(site / "project!.gpkg", shapes, layer=layer)
+        path = write_shapes(site / "project.gpkg", shapes, layer=layer)
+    path.rename(site / "project!.gpkg")
     data = open_dataset(site)
     assert data.classes == ("ash", "oak")
     assert np.logical_or(*map(background_of, data.for_training())).all()

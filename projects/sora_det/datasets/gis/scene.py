@@ -13,6 +13,7 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
+from sora_det.common.files import common_folder
 from sora_det.datasets.annotations import NO_CLASS, Kind, Polygons, Split, offsets_of
 from sora_det.datasets.gis.area import Area, window_polygon
 from sora_det.datasets.gis.layers import reproject
@@ -163,9 +164,9 @@ def to_split(
 def _image_ids(parts: Sequence[tuple[Scene, Window]]) -> list[int | str]:
     paths = {scene.path for scene, _ in parts}
     unique = len(set(map(stem, paths))) == len(paths)
-    root = "" if unique else os.path.commonpath(paths)
+    root = "" if unique else common_folder(list(paths))
     return [
-        (stem(scene.path) if unique else os.path.relpath(scene.path, root))
+        (stem(scene.path) if unique else os.path.relpath(scene.path, root) if root else scene.path)
         + ("" if window == scene.whole else f"@{window[0]},{window[1]}")
         for scene, window in parts
     ]
