@@ -21,6 +21,7 @@ from sora_det.common.files import free_name, write_file
 from sora_det.engine.architecture import without
 from sora_det.engine.hooks.checkpoints import BEST, CHECKPOINT, LAST, POINTER
 from sora_det.engine.hooks.reporting import HISTORY
+from sora_det.engine.settings import type_name
 from sora_det.models.foreign import check_description
 from sora_det.models.own_parts import LOADING_KEYS
 from sora_det.weights.files import load_checkpoint
@@ -116,6 +117,8 @@ def recall(
     except (ValueError, msgspec.ValidationError) as error:
         raise UserError(f"{source}: is damaged ({error}). Start a new run in another --work-dir.") from error
     earlier = {key: value for key, value in given.options.items() if key not in options}
+    if isinstance(hooks := earlier.get("custom_hooks"), list):  # `--backbone` adds its hook again where it is needed
+        earlier["custom_hooks"] = [hook for hook in hooks if type_name(hook) != "BackboneHook"]
     if checkpoint:  # where the first weights came from no longer matters
         earlier = {
             key: without(value) if key.startswith("model.") else value
