@@ -7,10 +7,12 @@ import zipfile
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 from PIL import ExifTags, Image
 
 from helpers.damage import damage_bytes, damage_json, damage_text, fuzz
 from helpers.dataset_cases import CLASSES, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
+from helpers.predict_cases import UTM
 from helpers.table_cases import write_run
 from sora_det.datasets import index_cache
 from sora_det.datasets.dataset import open_dataset
@@ -24,6 +26,7 @@ from sora_det.inference.geo import to_geojson
 from sora_det.inference.gps import gps_position
 from sora_det.inference.sources import Source
 from sora_det.media.images import image_shape, read_image, verify_image
+from sora_det.media.pixels import describe
 from sora_det.media.rasters import Raster
 from sora_det.outputs.journal import Begin, End, Journal, Part
 from sora_det.workflows.table import make_tables
@@ -74,6 +77,29 @@ def test_rasters(tmp_path, dtype, options):
             json.dumps(to_geojson(FOUND, raster), allow_nan=False)
 
     assert fuzz(path, damage_bytes, read, 30)
+
+
+@pytest.mark.parametrize("name", ["a.pgw", "a.prj", "a.png.aux.xml", "a.vrt", "a.jp2"])
+def test_side_files_mosaics_and_jpeg_2000(tmp_path, name):
+    Image.fromarray(PIXELS).save(path := tmp_path / "a.png")
+    write(tmp_path / "a.pgw", "0.1\n0\n0\n-0.1\n500000\n5000000\n")
+    write(tmp_path / "a.prj", rasterio.CRS.from_epsg(32632).to_wkt())
+    if name != "a.pgw" and name != "a.prj":
+        with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 32, 24, 3, dtype="uint8", nodata=0, **UTM) as file:
+            file.write(PIXELS.transpose(2, 0, 1))
+        path = tmp_path / name.removesuffix(".aux.xml")
+        rasterio.shutil.copy(file.name, path)
+
+    def read():
+        if small((info := describe(path)).shape):
+            assert read_image(path).shape == (*info.shape, 3) and (info.gsd is None or 0 < info.gsd < np.inf)
+
+    assert fuzz(
+        tmp_path / name,
+        damage_bytes if name == "a.jp2" else damage_text,
+        read,
+        int(__import__("os").environ.get("N", 25)),
+    )
 
 
 def write_data(root, format):

@@ -127,6 +127,28 @@ def aliases():
     return f"l0: &l0 [a]\n{levels}val: .\nnames: *l12"
 
 
+def nested_vrts(depth, sources, side=16):
+    """Each names the next one `sources` times, and the last a PNG."""
+
+    def make(path):
+        path.with_name(str(depth)).write_bytes(PNG)
+        for level in range(depth):
+            source = f'<SimpleSource><SourceFilename relativeToVRT="1">{level + 1}</SourceFilename></SimpleSource>'
+            band = f'<VRTRasterBand dataType="Byte">{source * sources}</VRTRasterBand>'
+            text = f'<VRTDataset rasterXSize="{side}" rasterYSize="16">{band}</VRTDataset>'
+            (path.with_name(str(level)) if level else path).write_text(text)
+
+    return make
+
+
+def beside_png(content):
+    def make(path):
+        path.with_name("a.png").write_bytes(PNG)
+        content(path)
+
+    return make
+
+
 def endless(path):
     path.symlink_to("/dev/zero")
 
@@ -155,6 +177,12 @@ CASES = {
     "raster side": ("raster", "a.tif", tiff(3_000_000, 256), "over 2,000,000"),
     "raster pixels": ("raster", "a.tif", tiff(1_500_000, 1_500_000, tile=8192), "over 1,000,000,000,000"),
     "raster pipe": ("raster", "a.tif", os.mkfifo, "pipe or a device"),
+    "vrt bytes": ("raster", "a.vrt", sparse(b"<VRTDataset>", 2 * GIB), "limit of 64 MiB"),
+    "vrt entities": ("raster", "a.vrt", holding(lambda: laughs().replace("annotation", "VRTDataset")), "Entities"),
+    "vrt side": ("raster", "a.vrt", nested_vrts(1, 1, side=3_000_000), "over 2,000,000"),
+    "vrt depth": ("raster", "a.vrt", nested_vrts(6, 1), "over 4 deep"),
+    "vrt sources": ("raster", "a.vrt", nested_vrts(4, 100), "over 500,000 sources"),
+    "side file bytes": ("side file", "a.png.aux.xml", beside_png(sparse(b"<PAMDataset>", 2 * GIB)), "limit of 64 MiB"),
     "frame pixels": ("video", "a.mkv", wide_video, "over 67,108,864 pixels"),
     "visdrone bytes": ("data", "a.txt", sparse(ROW.encode() * 9, 2 * GIB), "limit of 64 MiB"),
     "visdrone boxes": ("data", "a.txt", holding(lambda: ROW * 1_000_001), "over 1,000,000 boxes"),

@@ -23,6 +23,7 @@ SPARE_BYTES, SECONDS = 768 << 20, 10
 READERS = {
     "image": read_image,
     "raster": Raster,
+    "side file": lambda path: read_image(path.with_name("a.png")),
     "video": lambda path: next(Video(path).frames()),
     "data": lambda path: open_dataset(path).split(),
     "folder": lambda path: open_dataset(path.parent).split(),

@@ -100,6 +100,14 @@ def test_a_stored_range_gives_way_to_other_units_and_a_given_one_never(tmp_path,
     assert not open_pixels(shares, value_range=given_range((0, 3000))).load().whole().any()
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "stretched"), [(2800, 2810, False), (0, 0, False), (2600, 2700, True), (10, 30, True)]
+)
+def test_a_dull_chip_keeps_the_stored_range_and_a_colder_scene_does_not(tmp_path, low, high, stretched):
+    path = save_raster(tmp_path / "a.tif", np.linspace(low, high, 400, dtype=np.float32).reshape(20, 20))
+    assert (open_pixels(path, value_range=(2750, 3900)).load().value_range != (2750, 3900)) == stretched
+
+
 @pytest.mark.parametrize("text", ["5", "5,5", "9,1", "a,b", "0,inf", "nan,1", "1,2,3"])
 def test_what_is_no_range_is_refused(text):
     with pytest.raises(UserError, match="not a range"):

@@ -171,6 +171,20 @@ def test_the_overview_is_the_picture_shrunk(tmp_path, by_window, monkeypatch):
     np.testing.assert_allclose(overview, pixels.reshape(70, 3, 100, 3, 3).mean(axis=(1, 3)), atol=0.51)
 
 
+def test_stored_overviews_serve_drawings_and_not_windows(tmp_path, by_window, monkeypatch):
+    monkeypatch.setattr(rasters, "_OVERVIEW_ROWS", 10)
+    pixels = scene()
+    pixels[:, 96:] = 0
+    with rasterio.open(save_raster(tmp_path / "a.tif", pixels, nodata=0, tiled=True), "r+") as file:
+        file.build_overviews([2], rasterio.enums.Resampling.average)
+    with rasterio.open(file.name, "r+") as file:
+        file.write(np.full((3, 96, 128), 7, np.uint8))
+    view = Raster(file.name).view(32, 16, 96, 64)
+    np.testing.assert_allclose(view.overview(48), pixels[16:80, 32:].reshape(32, 2, 48, 2, 3).mean((1, 3)), atol=0.51)
+    assert view.valid_mask(48).mean(axis=0).tolist() == [1] * 32 + [0] * 16
+    assert (view.read(0, 0, 64, 96, (32, 48)) == 7).all()
+
+
 @pytest.mark.parametrize("name", ["a#b?c.tif", "zip+file:a!b.tif", "照片 1.TIF"])
 def test_any_file_name_is_only_a_name(tmp_path, monkeypatch, name):
     save_raster(tmp_path / "plain.tif", scene()).rename(tmp_path / name)

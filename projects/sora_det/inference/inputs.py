@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
@@ -43,8 +43,9 @@ def as_reader(source: ImageInput, bands: Sequence[str] = RGB, value_range: Value
         return open_pixels(still_location(source), bands, value_range, one_pass=True).load()
     if isinstance(source, bytes | bytearray | memoryview):
         return _open_bytes(bytes(source), bands, value_range)
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
-        source = _upright_pixels(source, bands)
+    # Another thread may be halfway through importing Pillow.
+    if isinstance(source, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        source = _upright_pixels(cast("Image", source), bands)
     if isinstance(source, np.ndarray):
         return ArrayReader(source, bands, value_range).load()
     if isinstance(source, PixelReader):

@@ -89,17 +89,6 @@ def open_source(path: str | Path, bands: Bands | None = None) -> np.ndarray | Ra
     return raster.whole() if header and header.orientation != 1 else raster.load()
 
 
-def tiff_orientation(path: str | Path) -> int | None:
-    """A raster's orientation tag. None for any other file, and for one that cannot be read."""
-    if is_address(str(path)):
-        return 1 if is_still(str(path)) else None
-    try:
-        header = header_of(path)
-    except UserError:
-        return None
-    return header.orientation if header.is_raster else None
-
-
 def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str]]:
     """The sources that files, folders, globs and addresses name, each once, and a message for each that names none."""
     locations: dict[str, str] = {}

@@ -107,7 +107,7 @@ class Mosaic:
         if path not in self._names:
             self._names[path] = self._checked_name(path, name.text or "")
         SubElement(source, "SourceFilename").text = self._names[path]
-        self._count(len(self._names[path]) // 1000)  # a VRT within is written out each time that it is used
+        self._count(len(self._names[path]) // 200)  # a VRT within is written out each time that it is used
         source.extend(_copy(rect, _RECT, ()) for tag in ("SrcRect", "DstRect") for rect in given.findall(tag)[:1])
         place = source.find("DstRect")
         return source, [0, 0, np.inf, np.inf] if place is None else [float(place.attrib[key]) for key in _RECT]

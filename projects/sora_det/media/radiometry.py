@@ -61,9 +61,11 @@ def robust_range(samples: np.ndarray) -> ValueRange:
 
 
 def shows_nothing(stored: ValueRange, own: ValueRange) -> bool:
-    """Whether a source whose robust range is `own` is in other units than `stored`, which would leave it blank."""
-    shared = min(stored[1], own[1]) - max(stored[0], own[0])
-    return shared < (stored[1] - stored[0]) / 64 or shared < (own[1] - own[0]) / 4
+    """Whether `stored` would leave a source blank whose robust range is `own`, as one in other units would be."""
+    if own[1] == own[0] + 1:  # it is flat anyway
+        return False
+    clipped = min(stored[1], own[1]) - max(stored[0], own[0]) < (own[1] - own[0]) / 4
+    return clipped or max(map(abs, own)) < (stored[1] - stored[0]) / 64
 
 
 def to_uint8(values: np.ndarray, value_range: ValueRange | None) -> np.ndarray:

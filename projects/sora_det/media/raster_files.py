@@ -117,20 +117,24 @@ class RasterFile:
             cause = "is damaged, or one of its rasters is" if self._mosaic else cause
             raise self._error(f"{cause}. Replace or remove the file.") from error
 
-    def read(self, places: Sequence[int], window: Window) -> Masked:
-        """The bands at `places` of `names`, as values that rise with brightness, and where there is data."""
+    def read(self, places: Sequence[int], window: Window, shape: tuple[int, int] | None = None) -> Masked:
+        """The bands at `places` of `names`, as values that rise with brightness, and where there is data.
+
+        A `shape` has them shrunk, and may be given only if the file `has_overviews`.
+        """
+        shape = shape or (window.height, window.width)
         if self._palette is not None or self._inks:
             stored = [0, 1, 2, 3] if self._inks else [0]
         else:
             stored = list(dict.fromkeys(places))
         masks = []
         with self.open(window) as file:
-            values = np.empty((window.height, window.width, len(stored)), self._stored_type)
+            values = np.empty((*shape, len(stored)), self._stored_type)
             file.read([place + 1 for place in stored], window=window, out=values.transpose(2, 0, 1))
             if self._alpha is not None and self._alpha not in stored:
-                masks.append(file.read(self._alpha + 1, window=window) > 0)
+                masks.append(file.read(self._alpha + 1, window=window, out_shape=shape) > 0)
             if self._has_mask:
-                masks.append(file.read_masks(1, window=window) > 0)
+                masks.append(file.read_masks(1, window=window, out_shape=shape) > 0)
         if self._mask_file:
             masks.append(self._read_mask_file(window))
         masks += self._data_masks(values, stored)
@@ -139,6 +143,13 @@ class RasterFile:
         order = list(places) if self._palette is not None or self._inks else [stored.index(each) for each in places]
         values = values if order == [*range(values.shape[2])] else values.take(order, axis=2)
         return values, None if valid is None or valid.all() else valid
+
+    def has_overviews(self) -> bool:
+        """Within the file. One that names another file for them is not asked, since GDAL would open that."""
+        if self._mosaic or self._mask_file or self._inks:
+            return False
+        with self.open() as file:
+            return not file.tags(ns="OVERVIEWS") and bool(file.overviews(1))
 
     def scattered_windows(self) -> Iterator[Window]:
         """All of the raster, block by block, in an order that is random but the same on every run."""

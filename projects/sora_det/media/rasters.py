@@ -30,6 +30,7 @@ _STRIP_ROWS, _CELL_SIDE = 64, 1024
 _CACHED_WIDTH = 1024
 _SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK, _MOST_TRIES = 256, 4096, 20_000
 _WINDOW = 2048
+_OVERVIEW_ROWS = 512
 
 _own_ranges: dict[Hashable, ValueRange] = {}
 
@@ -37,7 +38,7 @@ _own_ranges: dict[Hashable, ValueRange] = {}
 class Raster(PixelReader):
     """A TIFF, JPEG 2000 or VRT file, or a TIFF at an address. The arguments are `open_pixels`'s.
 
-    Overviews are not used: most are made by dropping pixels, and small objects with them.
+    Overviews serve only `overview` and `valid_mask`: most are made by dropping pixels, and small objects with them.
     """
 
     def __init__(
@@ -100,6 +101,18 @@ class Raster(PixelReader):
     def _decode(self, top: int, left: int, height: int, width: int) -> Masked:
         values, valid = self._file.read(self._places, Window(left, top, width, height))
         return self._hide(self._to_uint8(values), valid), valid
+
+    def _stored_overview(self, shape: Shape) -> Masked | None:
+        if self.small or shape == self.shape or not self._file.has_overviews():
+            return None
+        image, valid = np.empty((*shape, len(self.bands)), np.uint8), np.ones(shape, bool)
+        for first in range(0, shape[0], _OVERVIEW_ROWS):
+            rows = slice(first, min(first + _OVERVIEW_ROWS, shape[0]))
+            top, bottom = (self._origin[0] + row * self.shape[0] // shape[0] for row in (rows.start, rows.stop))
+            window = Window(self._origin[1], top, self.shape[1], bottom - top)
+            values, mask = self._file.read(self._places, window, (rows.stop - first, shape[1]))
+            image[rows], valid[rows] = self._hide(self._to_uint8(values), mask), True if mask is None else mask
+        return image, valid
 
     def _hide(self, image: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
         """Paint over what lies under a mask. Nodata stays: if it is white, so are some cars."""

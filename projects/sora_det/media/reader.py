@@ -130,7 +130,8 @@ class PixelReader(ABC):
         from sora_det.geometry.resize import PAD_VALUE
 
         shape = self._overview_shape(max_side)
-        image = self.read(0, 0, *self.shape, shape)
+        stored = self._stored_overview(shape)
+        image = stored[0] if stored else self.read(0, 0, *self.shape, shape)
         return np.full((*shape, len(self.bands)), PAD_VALUE, np.uint8) if image is None else image
 
     def valid_mask(self, max_side: int) -> np.ndarray:
@@ -141,7 +142,11 @@ class PixelReader(ABC):
             return np.full((height, width, 1), 255, np.uint8) if valid is None else valid[..., None] * np.uint8(255)
 
         shape = self._overview_shape(max_side)
-        shares = read_resized(read, 0, 0, *self.shape, shape) if self._may_lack_data() else None
+        if not self._may_lack_data():
+            return np.ones(shape, bool)
+        if stored := self._stored_overview(shape):
+            return np.ones(shape, bool) if stored[1] is None else stored[1]
+        shares = read_resized(read, 0, 0, *self.shape, shape)
         return np.ones(shape, bool) if shares is None else shares[..., 0] > 127
 
     @abstractmethod
@@ -204,6 +209,9 @@ class PixelReader(ABC):
 
     def _find_range(self) -> ValueRange:
         return robust_range(self.samples(MAX_SAMPLES))
+
+    def _stored_overview(self, shape: Shape) -> Masked | None:
+        return None
 
     def _may_lack_data(self) -> bool:
         return False
