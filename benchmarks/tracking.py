@@ -3,14 +3,14 @@
     python benchmarks/tracking.py --data data/VisDrone
 
 The camera sways over each photo, and turns a little. Every tracked box is taken back into the photo and matched to
-its annotations, so each real object has a list of the ids that it was given.
+its annotations, so each real object has a list of the ids that it was given. The same detections are then
+tracked with frames left out, which shows why `--every` is limited.
 """
 
 from __future__ import annotations
 
 import argparse
 import tempfile
-import time
 from collections import Counter, defaultdict
 from fractions import Fraction
 from pathlib import Path
@@ -20,11 +20,13 @@ import numpy as np
 
 from sora_det import Detector
 from sora_det.geometry.boxes import from_xywh, iou
+from sora_det.inference.tracking import NO_TRACK, Tracker
 from sora_det.inference.video import detect_video
 from sora_det.media.images import read_image
 from sora_det.media.video import VideoWriter
 
 HEIGHT, WIDTH, RATE = 360, 640, 30
+STEPS = (2, 3, 6, 30)
 
 
 def camera(shape: tuple[int, ...], progress: float) -> np.ndarray:
@@ -34,7 +36,7 @@ def camera(shape: tuple[int, ...], progress: float) -> np.ndarray:
     return view
 
 
-def film(photo: np.ndarray, frames: int, path: Path) -> list[np.ndarray]:
+def write_video(photo: np.ndarray, frames: int, path: Path) -> list[np.ndarray]:
     views = [camera(photo.shape, index / frames) for index in range(frames)]
     with VideoWriter(path, Fraction(RATE), (HEIGHT, WIDTH)) as writer:
         for index, view in enumerate(views):
@@ -46,8 +48,8 @@ def film(photo: np.ndarray, frames: int, path: Path) -> list[np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True, help="VisDrone, with its val split")
-    parser.add_argument("--photos", type=int, default=5)
-    parser.add_argument("--frames", type=int, default=90)
+    parser.add_argument("--photos", type=int, default=3)
+    parser.add_argument("--frames", type=int, default=60)
     args = parser.parse_args()
 
     detector, totals = Detector(size=640), Counter[str]()
@@ -58,9 +60,12 @@ def main() -> None:
         given: defaultdict[int, Counter[int]] = defaultdict(Counter)
         ids = set()
         with tempfile.TemporaryDirectory() as folder:
-            views = film(read_image(path), args.frames, Path(folder, "pan.mp4"))
-            start = time.perf_counter()
+            views = write_video(read_image(path), args.frames, Path(folder, "pan.mp4"))
+            sparse = {every: (Tracker(RATE, every), {NO_TRACK}) for every in STEPS}
             for frame in detect_video(detector, Path(folder, "pan.mp4"), track=True):
+                for every, (tracker, seen) in sparse.items():
+                    if frame.number % every == 0:
+                        seen.update(tracker.update(frame.found, frame.image).tolist())
                 tracked = frame.track_ids > 0
                 boxes, view = frame.found.boxes[tracked], views[frame.number]
                 centres = (boxes[:, :2] + boxes[:, 2:]) / 2
@@ -70,7 +75,7 @@ def main() -> None:
                     ids.add(track)
                     if row.max() >= 0.5:
                         given[int(row.argmax())][track] += 1
-            totals["milliseconds"] += round((time.perf_counter() - start) * 1000)
+        totals.update({f"every {every}": len(seen) - 1 for every, (_, seen) in sparse.items()})
         totals["objects"] += len(given)
         totals["one id"] += sum(len(each) == 1 for each in given.values())
         totals["boxes"] += sum(each.total() for each in given.values())
@@ -85,7 +90,9 @@ def main() -> None:
     print(f"objects with a single id    {totals['one id'] / totals['objects']:.1%}")
     print(f"boxes with the main id      {totals['main id'] / totals['boxes']:.1%}")
     print(f"ids on nothing annotated    {totals['ids'] - totals['ids on objects']}")
-    print(f"frames per second           {args.photos * args.frames * 1000 / totals['milliseconds']:.1f}")
+    print(f"ids in all                  {totals['ids']}")
+    for every in STEPS:
+        print(f"ids with --every {every:<11}{totals[f'every {every}']}")
 
 
 if __name__ == "__main__":

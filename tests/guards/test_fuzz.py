@@ -98,7 +98,7 @@ def test_side_files_mosaics_and_jpeg_2000(tmp_path, name):
         tmp_path / name,
         damage_bytes if name == "a.jp2" else damage_text,
         read,
-        int(__import__("os").environ.get("N", 25)),
+        25,
     )
 
 
