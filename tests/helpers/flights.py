@@ -1,7 +1,8 @@
-"""Flights rendered over a flat picture of the ground, with known objects. The geometry here is not the product's."""
+"""Flights over a flat picture of the ground, with known objects. They use none of the product's geometry."""
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -9,8 +10,14 @@ from PIL import Image
 from PIL.ExifTags import IFD, Base
 from rasterio.warp import transform
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
+
+from sora_det.geometry.detections import Detections
+from sora_det.media.camera import Camera, Position
+from sora_det.survey.features import MAX_TIES, MIN_TIES
+from sora_det.survey.flight import View
 
 LOCAL = "+proj=aeqd +lat_0=46.8 +lon_0=-92 +datum=WGS84"
 FOCAL_35MM = 24
@@ -104,6 +111,34 @@ class Flight:
         sides = (size * self.focal / depths[seen])[:, None]
         boxes = np.tile(pixels[seen], 2) + sides * rng.normal((-0.5, -0.5, 0.5, 0.5), 0.07, (len(seen), 4))
         return seen, np.clip(boxes, 0, self.size * 2)
+
+    def views(self, rng, objects):
+        """The flight without pixels: its views, and the object of each of their boxes."""
+        tree, views, owners = KDTree(objects[:, :2]), [], []
+        degrees = to_degrees(np.array(self.recorded)[:, :2])
+        for true, recorded, (longitude, latitude) in zip(self.true, self.recorded, degrees, strict=True):
+            near = np.array(tree.query_ball_point(true[:2], 2 * self.height), int)
+            seen, boxes = self.sight(rng, true, objects[near])
+            owners += near[seen].tolist()
+            position = Position(latitude, longitude, 200 + recorded[2])
+            camera = Camera(self.size[::-1], position, *recorded[2:], focal_length=self.focal)
+            detections = Detections(boxes, np.full(len(seen), 0.8), np.zeros(len(seen), int), ("sheep",))
+            views.append(View(f"{len(views)}.jpg", Path(), camera.shape, camera, detections))
+        return views, np.array(owners)
+
+    def ties(self, rng, pairs, elevation):
+        """Made-up tie points, 0.6 px off at 800 px, on ground whose `elevation` is a function of `(N, 2)` points."""
+        ties = {}
+        for pair in pairs:
+            poses = [self.true[photo] for photo in pair]
+            points = (poses[0][:2] + poses[1][:2]) / 2 + rng.uniform(-0.7, 0.7, (150, 2)) * self.height
+            points = np.column_stack([points, elevation(points)])
+            pixels = np.stack([self.project(pose, points)[0] for pose in poses], axis=1)
+            pixels += rng.normal(0, 0.6 * self.size[0] / 800, pixels.shape)
+            pixels = pixels[((pixels > 0) & (pixels < self.size)).all(axis=(1, 2))]
+            if len(pixels) >= MIN_TIES:
+                ties[pair] = pixels[:MAX_TIES].astype(np.float32)
+        return ties
 
     def render(self, rng, pose, ground, gsd):
         """`ground` is north up and centred on the origin. Each photo has its own exposure and noise."""

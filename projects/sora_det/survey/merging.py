@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 import numpy as np
+from scipy import sparse
 from scipy.spatial import KDTree
 
 from sora_det.geometry.detections import Detections
@@ -178,9 +179,8 @@ def _costs(a: Sightings, b: Sightings) -> tuple[np.ndarray, np.ndarray]:
     covariances = shifts @ shifts.transpose(0, 2, 1) + parallax[:, :, None] * parallax[:, None] * heights[:, None, None]
     noise = a.variances(sizes) + b.variances(sizes)
     xx, xy, yy = covariances[:, 0, 0] + noise, covariances[:, 0, 1], covariances[:, 1, 1] + noise
-    x, y = (
-        a.points - b.points + np.column_stack([(a.leans + b.leans) / 2, np.ones(len(a))]) * (b.points - a.points)[:, 2:]
-    )[:, :2].T
+    gaps = a.points - b.points
+    x, y = (gaps[:, :2] - (a.leans + b.leans) / 2 * gaps[:, 2:]).T
     determinants = xx * yy - xy**2
     distances = (yy * x**2 - 2 * xy * x * y + xx * y**2) / determinants
     smaller_is_cut = np.where(a.sizes < b.sizes, a.cut, b.cut)
@@ -236,8 +236,6 @@ class _Groups:
 
 def _locate(sightings: Sightings, owners: np.ndarray, weights: np.ndarray, shared_error: float) -> Merged:
     """Each object is where its rays come nearest together, held towards the surface where they are too alike."""
-    from scipy import sparse
-
     count, rows = int(owners.max(initial=-1)) + 1, np.arange(len(owners))
     shares = weights / np.bincount(owners, weights, count)[owners]
     averager = sparse.csr_array((shares.astype(np.float32), (owners, rows)), (count, len(owners)))
@@ -256,9 +254,10 @@ def _locate(sightings: Sightings, owners: np.ndarray, weights: np.ndarray, share
     heights = 1 / (total((parallax**2).sum(axis=1)) + 1 / _height_variances(exact @ sightings.relief, sizes))
     rises = -total((gaps * parallax).sum(axis=1)) * heights
     points += np.column_stack([leans, np.ones(count)]) * rises[:, None]
-    # The scatter covers what moved between its sightings.
+    # The scatter covers what moved between its sightings. Errors that the photos do not share are not averaged away,
+    # because where they are large, the sightings may be of neighbours.
     scatter = exact @ ((gaps + parallax * rises[owners, None]) ** 2).sum(axis=1) / 2
-    scatter = np.maximum(scatter - exact @ own_shifts, exact @ (variances * shares))
+    scatter = np.maximum(scatter, exact @ (variances * shares + own_shifts))
     covariances = shifts @ shifts.transpose(0, 2, 1) + leans[:, :, None] * leans[:, None] * heights[:, None, None]
     return Merged(
         owners, points, error_radii(covariances + np.eye(2) * (scatter + shared_error**2)[:, None, None]), sizes

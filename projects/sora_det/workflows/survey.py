@@ -1,0 +1,188 @@
+"""`sora-det survey`: from a flight's photos or videos to each object once, on a map."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sora_det.common.background import until_error
+from sora_det.common.errors import UserError
+from sora_det.geometry.detections import Detections, concatenate
+from sora_det.inference.exclusive import one_per_object
+from sora_det.inference.sources import Source, find_sources
+from sora_det.inference.tracking import check_tracker
+from sora_det.media.camera import read_camera
+from sora_det.media.images import image_shape, read_preview
+from sora_det.media.locations import is_address, printable, public_name
+from sora_det.media.placing import StandIns, why_unplaced
+from sora_det.media.telemetry import read_telemetry
+from sora_det.outputs.journal import digest, stamp
+from sora_det.outputs.results_folder import ResultsFolder
+from sora_det.survey.features import SIDE
+from sora_det.survey.flight import View, survey_views
+from sora_det.survey.pairs import Matcher, open_store
+from sora_det.survey.products import SurveySummary, write_products
+from sora_det.survey.results import SourceBoxes, read_boxes
+
+Location = str | Path
+_FRAMES = "frames"
+_LISTED_PROBLEMS = 5
+_log = logging.getLogger("sora_det")
+
+
+def survey(
+    sources: Location | Iterable[Location],
+    *,
+    out: Location = "runs/survey",
+    results: Location | None = None,
+    weights: Location | Sequence[Location] | None = None,
+    conf: float | None = None,
+    classes: Sequence[str] | None = None,
+    every: int = 1,
+    stand_ins: StandIns | None = None,
+    **detector_options: Any,
+) -> SurveySummary:
+    """Detect in a flight's photos and videos, merge the boxes into objects on the ground, and write them to `out`.
+
+    Called again, it detects and matches only what is missing.
+
+    Args:
+        results: Any detector's COCO results, with `file_name`, to use instead of detecting.
+        conf: The least score kept. By default that of the weights, or for `results` none.
+        every: Search only every so many frames of a video.
+        detector_options: The other arguments of `Detector`.
+    """
+    stand_ins, folder = stand_ins or StandIns(), ResultsFolder(out)
+    found, errors = find_sources([sources] if isinstance(sources, Location) else sources)
+    found = [
+        each for each in found if not Path(each.location).resolve().is_relative_to(folder.path.resolve() / _FRAMES)
+    ]
+    _check(found, errors, results, weights, every, stand_ins)
+    boxes: Sequence[SourceBoxes | None]
+    if results is None:
+        boxes = _detect(
+            found, folder, errors, weights=weights, conf=conf, classes=classes, every=every, **detector_options
+        )
+    else:
+        boxes = read_boxes(results, found, conf, classes)
+    with folder.claimed(0):
+        failures: list[UserError] = []
+        views: list[View] = []
+        tracks = 0
+        for source, part in zip(found, boxes, strict=True):
+            if part is not None:
+                views += until_error(_views(source, part, tracks, stand_ins, every, folder, results), failures)
+                tracks += int(part.tracks.max(initial=0))
+        errors = list(dict.fromkeys([*errors, *(printable(str(failure)) for failure in failures)]))
+        if not views and errors:
+            raise UserError(errors[0] if len(errors) == 1 else f"No source could be read. The first: {errors[0]}")
+        keys = [digest(os.path.realpath(v.path), stamp(v.path), v.camera and stand_ins.fill(v.camera)) for v in views]
+        with open_store(folder.state) as store:
+
+            def matcher(members: list[int]) -> Matcher:
+                return Matcher(store, [keys[i] for i in members], lambda n: read_preview(views[members[n]].path, SIDE))
+
+            outcome = survey_views(views, stand_ins, matcher)
+        title = Path(os.path.commonpath([os.path.abspath(source.location) for source in found])).name
+        summary = write_products(outcome, folder, title or "survey", errors)
+    for error in errors:
+        _log.error("%s", error)
+    for problem in summary.problems[:_LISTED_PROBLEMS]:
+        _log.warning("Not placed, but its boxes are in sightings.csv: %s", problem)
+    if len(summary.problems) > _LISTED_PROBLEMS:
+        _log.warning("%d more are not placed; see summary.json.", len(summary.problems) - _LISTED_PROBLEMS)
+    return summary
+
+
+def _check(
+    sources: Sequence[Source],
+    problems: list[str],
+    results: Location | None,
+    weights: Any,
+    every: int,
+    stand_ins: StandIns,
+) -> None:
+    """Refuse before the long work what cannot succeed."""
+    if not sources:
+        raise UserError("\n".join(problems) or "There is nothing to survey. Name a flight's photos, or their folder.")
+    if address := next((source.location for source in sources if is_address(source.location)), None):
+        raise UserError(f"{public_name(address)}: is not a file. Survey the files from the drone's card.")
+    if results is not None and weights:
+        raise UserError("--results stands in for detection, so --weights would do nothing. Leave out one of them.")
+    has_video = any(source.is_video for source in sources)
+    if every < 1 or (every > 1 and not has_video):
+        raise UserError(f"--every is {every}. It is for video, and takes a whole number above 0.")
+    if has_video and results is None:
+        check_tracker()
+    if not has_video and results is None:
+        cameras = (read_camera(source.location) for source in sources)
+        if all(why_unplaced(camera and stand_ins.fill(camera), stand_ins, needs_heading=False) for camera in cameras):
+            camera = read_camera(sources[0].location)
+            problem = why_unplaced(camera and stand_ins.fill(camera), stand_ins, needs_heading=False)
+            _log.warning("No photo can be placed, so none will be merged. %s: %s.", sources[0].file_name, problem)
+
+
+def _detect(
+    sources: list[Source], folder: ResultsFolder, errors: list[str], **options: Any
+) -> list[SourceBoxes | None]:
+    """None for a photo that cannot be read."""
+    from sora_det.workflows.prediction.detection import detect_sources
+
+    boxes: list[SourceBoxes | None] = []
+    for result in detect_sources(sources, folder, track=any(source.is_video for source in sources), **options):
+        errors += [result.error] if result.error else []
+        if not result.source.is_video:
+            detections = None if result.error else result.detections()
+            boxes.append(None if detections is None else SourceBoxes(detections, *np.full((2, len(detections)), -1)))
+        elif frames := list(result.frames()):
+            numbers, _, parts, tracks = zip(*frames, strict=True)
+            numbers = np.repeat(numbers, [len(part) for part in parts])
+            boxes.append(SourceBoxes(concatenate(parts, parts[0].classes), numbers, np.concatenate(tracks).astype(int)))
+        else:
+            boxes.append(None)
+    return boxes
+
+
+def _views(
+    source: Source,
+    boxes: SourceBoxes,
+    earlier_tracks: int,
+    stand_ins: StandIns,
+    every: int,
+    folder: ResultsFolder,
+    results: Location | None,
+) -> Iterator[View]:
+    """A photo's one view, or a video's kept frames, whose tracks are numbered after the `earlier_tracks`."""
+    if source.is_video:
+        from sora_det.survey.video import video_views
+
+        boxes = replace(boxes, tracks=np.where(boxes.tracks > 0, boxes.tracks + earlier_tracks, 0))
+        if results is not None:
+            every = int(np.gcd.reduce(boxes.frames)) if len(np.unique(boxes.frames)) > 2 else every
+        try:
+            telemetry, damage = read_telemetry(source.location), None
+        except UserError as error:
+            telemetry, damage = None, error
+        yield from video_views(source, boxes, telemetry, stand_ins, every, folder.path / _FRAMES)
+        if damage:
+            raise damage
+        return
+    shape, detections = image_shape(source.location), boxes.detections
+    if results is not None:
+        _check_fit(detections, shape, source, results)
+        detections = one_per_object(detections)
+    yield View(source.file_name, Path(source.location), shape, read_camera(source.location), detections)
+
+
+def _check_fit(detections: Detections, shape: tuple[int, int], source: Source, results: Location) -> None:
+    if (detections.boxes[:, :2] > shape[::-1]).any():
+        raise UserError(
+            f"{results}: has a box outside {source.file_name}, which is {shape[1]} x {shape[0]} px. "
+            "Give boxes in pixels of the upright photo."
+        )
