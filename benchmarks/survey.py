@@ -145,9 +145,7 @@ def speed(args: argparse.Namespace) -> None:
         summary = workflow.survey(args.photos, results=args.results, out=scratch)
         total = time.process_time() - start
     print(summary.table())
-    print(
-        f"Per photo: {spent[0] / summary.views:.2f} s to decode, align and merge; {total / summary.views:.2f} s with all files."
-    )
+    print(f"Per photo: {spent[0] / summary.views:.2f} s to align and merge, {total / summary.views:.2f} s in all.")
 
 
 def made_up_flight(photos: int) -> list[str]:

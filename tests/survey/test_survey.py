@@ -119,15 +119,15 @@ def test_results_of_any_detector(tmp_path):
             counts(row)
 
 
-def write_video(folder, gimbal):
+def write_video(folder, gimbal, ground=GROUND, path=(*range(-24, 25, 4), *range(20, -21, -4))):
     """Out along a strip and back, so that each object has two tracks. Returns the objects."""
     rng, flight, objects = np.random.default_rng(2), Flight(missed=0), np.array([(0.0, 5), (2, 5), (-3, -8)])
     folder.mkdir()
     results, cues = [], []
     with VideoWriter(folder / "flight.mp4", Fraction(2), (240, 320)) as video:
-        for number, east in enumerate([*range(-24, 25, 4), *range(20, -21, -4)]):
+        for number, east in enumerate(path):
             pose = np.array([east, 0, 30, 90, -90, 0])
-            video.write(flight.render(rng, pose, GROUND, GSD), number / 2)
+            video.write(flight.render(rng, pose, ground, GSD), number / 2)
             longitude, latitude = to_degrees([pose[:2]])[0]
             text = (
                 f"[focal_len: {FOCAL_35MM}.00] [latitude: {latitude:.6f}] [longitude: {longitude:.6f}] [rel_alt: 30.0]"
@@ -156,7 +156,17 @@ def test_video_without_gimbal_angles_gives_the_cameras_position(tmp_path):
     assert row["longitude"] == "" and float(row["camera_latitude"]) == pytest.approx(46.8)
 
 
-def test_detecting(tmp_path, finder):
-    from helpers.predict_cases import SquareFinder
+def test_detecting_in_photos_and_video(tmp_path, finder):
+    ground = GROUND.copy()
+    ground[420:432, 444:456], ground[470:482, 430:442] = (255, 0, 0), (0, 0, 255)
+    write_flight(tmp_path / "photos", ground, strips=1, per_strip=3)
+    for _ in range(2):
+        assert survey(tmp_path / "photos", out=tmp_path / "out", size=320).confirmed == {"car": 1, "=boat": 1}
+    assert finder.seen == 3
 
-    assert isinstance(finder, SquareFinder)
+    pytest.importorskip("trackers")
+    write_video(tmp_path / "video", "", ground, range(-6, 6))
+    summary = survey(tmp_path / "video", out=tmp_path / "out", size=320, stand_ins=StandIns(pitch=-90))
+    assert summary.confirmed == summary.counts == {"car": 1, "=boat": 1}
+    positions = read_objects(tmp_path / "out" / "objects.geojson")[0]
+    assert positions == pytest.approx(np.array([(0, 4.8), (-2.8, -5.2)]), abs=0.5)

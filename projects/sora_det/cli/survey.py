@@ -8,7 +8,7 @@ import sys
 from sora_det.cli.camera_options import add_camera_options, stand_ins
 from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
 from sora_det.cli.options import add_json, positive
-from sora_det.cli.predict import _score
+from sora_det.cli.predict import score
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", default="runs/survey", metavar="D", help="the folder for results (default: %(default)s)")
     add("--results", metavar="FILE", help="any detector's COCO results, with file_name, to use instead of detecting")
     add("--weights", action="append", metavar="W", help="repeat for an ensemble (default: the bundled weights)")
-    add("--conf", type=_score, metavar="C", help="the least score kept (default: the weights'; all of --results)")
+    add("--conf", type=score, metavar="C", help="the least score kept (default: the weights'; all of --results)")
     add("--every", type=positive, default=1, metavar="N", help="search only every Nth frame of a video")
     add_camera_options(parser)
     add_detector_options(parser)

@@ -120,7 +120,7 @@ def _resample(path: Path, frame: LocalFrame, reach: float) -> np.ndarray:
     from rasterio.vrt import WarpedVRT
 
     from sora_det.common.reading import open_file
-    from sora_det.media.tiff import open_tiff
+    from sora_det.media.raster_files import open_with_gdal
 
     open_file(path).close()
     half = reach / frame.metres_per_degree
@@ -128,7 +128,7 @@ def _resample(path: Path, frame: LocalFrame, reach: float) -> np.ndarray:
     side = min(math.ceil(2 * reach / _FINEST_CELL), _MAX_GRID_SIDE)
     transform = from_bounds(*(centre - half), *(centre + half), side, side)
     try:
-        with open_tiff(path) as file:
+        with open_with_gdal(str(path.resolve()), "GTiff") as file:
             if not file.crs or file.transform.is_identity or file.count > 2:
                 raise UserError(f"{path}: is not a DEM. Give a GeoTIFF with a CRS and one band of elevations.")
             grid = {"crs": "EPSG:4326", "transform": transform, "width": side, "height": side}

@@ -18,8 +18,9 @@ from sora_det.media.placing import BELOW_GROUND, DEM_REACH, StandIns, camera_cen
 from sora_det.media.poses import TURN, Poses
 from sora_det.media.terrain import Dem, LocalFrame, Terrain
 from sora_det.survey.adjustment import WRONG_HEADING, Alignment, adjust
-from sora_det.survey.merging import find_misses, merge, place_sightings, vote
+from sora_det.survey.merging import find_misses, merge, vote
 from sora_det.survey.pairs import Pair, Ties, choose_pairs
+from sora_det.survey.sightings import place_sightings
 
 _SITE_CELL = 2000.0
 """Metres. Photos that no chain of cells this large connects are of different sites."""
@@ -229,7 +230,7 @@ def _ranked(
     np.maximum.at(best, owners, detections.scores)
     misses = np.bincount(missed[:, 0].astype(int), minlength=len(sightings))
     scores = best * (sightings + 1) / (sightings + 1 + misses)
-    order = np.argsort(-scores, kind="stable")
+    order = np.lexsort((np.unique(owners, return_index=True)[1], -scores))
     ranks = np.argsort(order)
     missed[:, 0] = ranks[missed[:, 0].astype(int)]
     places = np.vstack([places, np.full((len(order) - len(places), 3), np.nan)])[order]

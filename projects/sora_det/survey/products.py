@@ -75,7 +75,7 @@ class SurveySummary(msgspec.Struct):
 
 def write_products(survey: Survey, folder: ResultsFolder, title: str, errors: Sequence[str]) -> SurveySummary:
     def write(name: str, suffix: str, layer: Layer) -> None:
-        with folder.writing(f"{name}.{suffix}") as scratch:
+        with folder.writing(f"{name}.{suffix}", editable=True) as scratch:
             write_layer(scratch, layer, name)
 
     objects = _objects(survey)
