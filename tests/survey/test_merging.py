@@ -107,6 +107,11 @@ def test_a_car_cut_by_the_edge_is_merged_but_a_person_beside_it_is_not():
     assert survey.owners.tolist() == [0, 0, 1]
 
 
+def test_points_are_merged_although_they_have_no_size():
+    survey = hover([view([[900, 900] * 2, [1100, 900] * 2]), view([[1120, 925] * 2, [880, 880] * 2])])
+    assert survey.owners.tolist() == [0, 1, 1, 0]
+
+
 def test_many_views_of_one_place():
     boxes = [np.add([1000, 1000, 1200, 1100], 15 * (n % 2)) + n / 100 for n in range(60)]
     assert hover([view([box]) for box in boxes]).sightings.tolist() == [60]

@@ -23,7 +23,7 @@ from sora_det.media.locations import printable
 from sora_det.outputs.journal import digest, stamp
 from sora_det.survey.basemap import Basemap
 from sora_det.survey.crops import SHEET_SIDE, cell_size, crop_sides, cut_crops, encode_jpeg, sheets
-from sora_det.visualization.drawing import class_colour
+from sora_det.visualization.drawing import class_hex_colour
 
 MAX_OBJECTS = 50_000
 """The page shows this many, the best. In saved labels, the rest count as undecided."""
@@ -128,7 +128,7 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
     data = {
         "title": printable(title),
         "classes": [printable(name) for name in classes],
-        "colours": ["#{:02x}{:02x}{:02x}".format(*class_colour(label)) for label in range(len(classes))],
+        "colours": [class_hex_colour(label) for label in range(len(classes))],
         "points": detections.geometry == "point",
         "total": len(ranks),
         "sheetSide": SHEET_SIDE,

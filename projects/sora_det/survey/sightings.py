@@ -18,6 +18,8 @@ AT_ONCE = 16384
 _SURFACE_POINTS = 12
 _ALIGNMENT_ERROR = 1.2
 """Pixels at `features.SIDE`: what pinhole cameras cannot explain, such as a rolling shutter."""
+_POINT_SIZE = 0.03
+"""The size taken for an object whose box has none, as a share of the photo's long side."""
 _EDGE = 0.003
 """A box this near the photo's edge, as a share of the long side, is taken as cut."""
 
@@ -77,9 +79,11 @@ def place_sightings(
 ) -> tuple[np.ndarray, Sightings]:
     """Which detections have a position, and those as sightings. `photos` and `tracks` have a number for each."""
     poses, boxes = alignment.poses, detections.boxes.astype(np.float64)
+    are_points = (boxes[:, :2] == boxes[:, 2:]).all(axis=1)
+    boxes += np.outer(are_points * _POINT_SIZE * poses.sizes[photos].max(axis=1), (-0.5, -0.5, 0.5, 0.5))
     points = poses.to_ground(photos, (boxes[:, :2] + boxes[:, 2:]) / 2, terrain)
     placed = np.isfinite(points[:, 0])
-    photos, boxes, points = photos[placed], boxes[placed], points[placed]
+    photos, boxes, points, are_points = photos[placed], boxes[placed], points[placed], are_points[placed]
     leans, drops = poses.leans(photos, points), poses.centres[photos, 2] - points[:, 2]
     relief = terrain.elevation_error(points)
     rises = np.zeros(len(points))
@@ -93,6 +97,7 @@ def place_sightings(
         shifts[part] = poses.ground_errors(photos[part], points[part], alignment.errors, terrain)
     edges = np.maximum(_EDGE * poses.sizes[photos].max(axis=1, keepdims=True), 1)
     sides = (boxes[:, 2:] >= poses.sizes[photos] - edges).astype(float) - (boxes[:, :2] <= edges)
+    sides[are_points | (detections.geometry == "point")] = 0
     sizes, extents = box_sizes(poses, photos, boxes, points), np.maximum(boxes[:, 2:] - boxes[:, :2], 1)
     visible = np.where(sides, extents, extents.max(axis=1, keepdims=True)).min(axis=1)
     outward = np.einsum("nij,nj->ni", poses.rotations[photos, :, :2], sides)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from sora_det.inference.tracking import check_tracker
 from sora_det.media.camera import read_camera
 from sora_det.media.images import image_shape, read_preview
 from sora_det.media.locations import is_address, printable, public_name
+from sora_det.media.pixels import describe
 from sora_det.media.placing import StandIns, why_unplaced
 from sora_det.media.telemetry import read_telemetry
 from sora_det.outputs.journal import digest, stamp
+from sora_det.outputs.results import is_raster
 from sora_det.outputs.results_folder import ResultsFolder
 from sora_det.survey.features import SIDE
 from sora_det.survey.flight import View, survey_views
@@ -60,14 +63,13 @@ def survey(
     """
     stand_ins, folder = stand_ins or StandIns(), ResultsFolder(out)
     found, errors = find_sources([sources] if isinstance(sources, Location) else sources)
-    found = [
-        each for each in found if not Path(each.location).resolve().is_relative_to(folder.path.resolve() / _FRAMES)
-    ]
+    found = [source for source in found if not _is_product(source, folder)]
     _check(found, errors, results, weights, every, stand_ins)
     boxes: Sequence[SourceBoxes | None]
+    announced: list[str] = []
     if results is None:
         boxes = _detect(
-            found, folder, errors, weights=weights, conf=conf, classes=classes, every=every, **detector_options
+            found, folder, announced, weights=weights, conf=conf, classes=classes, every=every, **detector_options
         )
     else:
         boxes = read_boxes(results, found, conf, classes)
@@ -79,7 +81,7 @@ def survey(
             if part is not None:
                 views += until_error(_views(source, part, tracks, stand_ins, every, folder, results), failures)
                 tracks += int(part.tracks.max(initial=0))
-        errors = list(dict.fromkeys([*errors, *(printable(str(failure)) for failure in failures)]))
+        errors = list(dict.fromkeys([*errors, *announced, *(printable(str(failure)) for failure in failures)]))
         if not views and errors:
             raise UserError(errors[0] if len(errors) == 1 else f"No source could be read. The first: {errors[0]}")
         keys = [digest(os.path.realpath(v.path), stamp(v.path), v.camera and stand_ins.fill(v.camera)) for v in views]
@@ -92,12 +94,22 @@ def survey(
         title = Path(os.path.commonpath([os.path.abspath(source.location) for source in found])).name
         summary = write_products(outcome, folder, title or "survey", errors)
     for error in errors:
-        _log.error("%s", error)
+        if error not in announced or len(found) == 1:
+            _log.error("%s", error)
     for problem in summary.problems[:_LISTED_PROBLEMS]:
         _log.warning("Not placed, but its boxes are in sightings.csv: %s", problem)
     if len(summary.problems) > _LISTED_PROBLEMS:
         _log.warning("%d more are not placed; see summary.json.", len(summary.problems) - _LISTED_PROBLEMS)
     return summary
+
+
+def _is_product(source: Source, folder: ResultsFolder) -> bool:
+    """Whether it is a frame that an earlier run kept, or an orthomosaic or DEM that lies beside the photos."""
+    with suppress(UserError):
+        if not is_address(source.location) and is_raster(source) and describe(source.location).georeference:
+            _log.info("Left out %s, which is a map already. `predict` takes those.", source.file_name)
+            return True
+    return Path(source.location).resolve().is_relative_to(folder.path.resolve() / _FRAMES)
 
 
 def _check(
@@ -141,9 +153,10 @@ def _detect(
             detections = None if result.error else result.detections()
             boxes.append(None if detections is None else SourceBoxes(detections, *np.full((2, len(detections)), -1)))
         elif frames := list(result.frames()):
-            numbers, _, parts, tracks = zip(*frames, strict=True)
-            numbers = np.repeat(numbers, [len(part) for part in parts])
-            boxes.append(SourceBoxes(concatenate(parts, parts[0].classes), numbers, np.concatenate(tracks).astype(int)))
+            detections = concatenate([frame.detections for frame in frames], result.classes)
+            numbers = np.repeat([frame.number for frame in frames], [len(frame.detections) for frame in frames])
+            tracks = np.concatenate([frame.track_ids for frame in frames if frame.track_ids is not None])
+            boxes.append(SourceBoxes(detections, numbers, tracks))
         else:
             boxes.append(None)
     return boxes
@@ -176,7 +189,7 @@ def _views(
     shape, detections = image_shape(source.location), boxes.detections
     if results is not None:
         _check_fit(detections, shape, source, results)
-        detections = one_per_object(detections)
+        detections = detections if detections.geometry == "point" else one_per_object(detections)
     yield View(source.file_name, Path(source.location), shape, read_camera(source.location), detections)
 
 
