@@ -165,7 +165,7 @@ def test_detecting_in_photos_and_video(tmp_path, finder):
     assert finder.seen == 3
 
     pytest.importorskip("trackers")
-    write_video(tmp_path / "video", "", ground, range(-6, 6))
+    write_video(tmp_path / "video", "", ground, range(-10, 11, 2))
     summary = survey(tmp_path / "video", out=tmp_path / "out", size=320, stand_ins=StandIns(pitch=-90))
     assert summary.confirmed == summary.counts == {"car": 1, "=boat": 1}
     positions = read_objects(tmp_path / "out" / "objects.geojson")[0]
