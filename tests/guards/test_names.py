@@ -68,6 +68,7 @@ def test_scores_notices_and_errors_cannot_steer_a_terminal(tmp_path, capsys, cat
 
 def test_a_models_classes_cannot_steer_a_terminal(monkeypatch, capsys):
     sizes = dict.fromkeys(("params_train", "params_fused", "params_with_auxiliary", "gflops", "size"), 1)
+    sizes |= {"gsd": None, "bands": ["red"], "geometry": "box"}
     monkeypatch.setattr("sora_det.workflows.info.describe", lambda _: sizes | {"classes": [f"car{CLEAR}"]})
     assert main(["info"]) == 0
     for printed in (capsys.readouterr().out, Summary({f"car{CLEAR}": 1}, None, [], []).table()):
