@@ -107,3 +107,80 @@ def assert_holds(split, scenes):
         boxes, labels = split.objects(index)
         assert [split.classes[label].lower() for label in labels] == [row[0] for row in scene.objects]
         np.testing.assert_allclose(boxes, np.reshape([row[1:] for row in scene.objects], (-1, 4)), atol=1e-3)
+
+
+def write_dota(scenes, images, labels):
+    for scene in scenes:
+        scene.save(images)
+        rows = [f"{x} {y} {r} {y} {r} {b} {x} {b} {name} 0\n" for name, x, y, r, b in scene.objects]
+        write(labels / f"{scene.name}.txt", "imagesource:GoogleEarth\ngsd:0.25\n" + "".join(rows))
+
+
+def write_labelme(scenes, images, labels):
+    for scene in scenes:
+        scene.save(images)
+        shapes = [{"label": n, "points": [[r, y], [x, b]], "shape_type": "rectangle"} for n, x, y, r, b in scene.objects]
+        content = {"shapes": shapes, "imagePath": f"{scene.name}.jpg", "imageWidth": scene.size[0]}
+        write(labels / f"{scene.name}.json", json.dumps(content | {"imageHeight": scene.size[1]}, indent=1))
+
+
+def write_cvat(scenes, images, path):
+    labels = "".join(f"<label><name>{name}</name></label>" for name in CLASSES)
+    lines = ["<annotations>", f"<meta><task><labels>{labels}</labels></task></meta>"]
+    for scene in scenes:
+        scene.save(images)
+        lines.append('<image name="{}.jpg" width="{}" height="{}">'.format(scene.name, *scene.size))
+        lines += ['<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'.format(*row) for row in scene.objects]
+        lines.append("</image>")
+    write(path, "\n".join([*lines, "</annotations>\n"]))
+
+
+def label_studio_tasks(scenes):
+    def result(size, name, x, y, r, b):
+        percent = (100 * np.array([x, y, r - x, b - y]) / (size * 2)).tolist()
+        value = dict(zip(("x", "y", "width", "height"), percent, strict=True)) | {"rectanglelabels": [name]}
+        return {"type": "rectanglelabels", "original_width": size[0], "original_height": size[1], "value": value}
+
+    return [
+        {
+            "annotations": [{"result": [result(scene.size, *row) for row in scene.objects]}],
+            "data": {"image": f"/data/upload/3/0a1b2c3d-{scene.name}.jpg"},
+        }
+        for scene in scenes
+    ]
+
+
+def write_label_studio(scenes, images, path):
+    for scene in scenes:
+        scene.save(images)
+    write(path, json.dumps(label_studio_tasks(scenes), indent=1))
+
+
+def write_csv(scenes, images, path):
+    lines = ["image_path,xmin,ymin,xmax,ymax,label"]
+    for scene in scenes:
+        scene.save(images)
+        lines += [f"{scene.name}.jpg,{x},{y},{r},{b},{n}" for n, x, y, r, b in scene.objects or [("car", 0, 0, 0, 0)]]
+    write(path, "\n".join([*lines, ""]))
+
+
+WRITERS = {
+    "visdrone": (write_visdrone, "annotations"),
+    "yolo": (write_yolo, "labels"),
+    "voc": (write_voc, "Annotations"),
+    "dota": (write_dota, "labelTxt"),
+    "labelme": (write_labelme, "json"),
+    "coco": (write_coco, "boxes.json"),
+    "cvat": (write_cvat, "annotations.xml"),
+    "labelstudio": (write_label_studio, "export.json"),
+    "csv": (write_csv, "boxes.csv"),
+}
+"""Each format's writer, and where its labels go beside `images`."""
+
+
+def write_data(format, scenes, root):
+    writer, labels = WRITERS[format]
+    writer(scenes, root / "images", root / labels)
+    if format == "yolo":
+        write(root / "classes.txt", "\n".join(CLASSES))
+    return root

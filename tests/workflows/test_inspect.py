@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from helpers.dataset_cases import coco_content, make_scenes, write, write_visdrone, write_voc
+from helpers.dataset_cases import coco_content, make_scenes, write, write_data, write_visdrone, write_voc
 from sora_det.cli.main import main
 from sora_det.datasets.inspection import size_advice
 from sora_det.datasets.objects import Objects
+from sora_det.datasets.options import DataOptions
 from sora_det.geometry.detections import Detections
 from sora_det.media.images import read_image
 from sora_det.visualization.statistics import draw_sheet
@@ -104,3 +105,20 @@ def test_two_formats_in_one_folder_and_a_region_without_area(tmp_path):
     write(data / "a000.txt", "5,5,9,9,1,1,0,0\n5,4,10,0,0,0,0,0")
     found = inspect_dataset(data, out=tmp_path / "out", size=64)
     assert [each.count for each in found.problems if each.kind == "boxes_without_area"] == [1]
+
+
+def test_unused_files_are_problems_and_choices_are_notes(tmp_path, capsys):
+    paths = [write_data("yolo", make_scenes(3), tmp_path / "a"), write_data("csv", make_scenes(3, "b"), tmp_path / "b")]
+    stray = write(paths[0] / "labels" / "lost.txt", "0 .5 .5 .1 .1")
+    write(paths[1] / "boxes.csv", "image_path,xmin,ymin,xmax,ymax,label\nb000.jpg,1,1,20,20,ship\nb001.jpg,1,1,9,9,ship")
+    assert main(["inspect", *map(str, paths), "--unlabelled", "background", "--size", "64", "--out", str(tmp_path / "out"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["images"], found["classes"]["ship"]) == (6, 2)
+    assert [each["examples"] for each in found["problems"] if each["kind"] == "unused_labels"] == [[str(stray)]]
+    assert [each["kind"] for each in found["notes"]] == ["background_images", "training"]
+
+
+def test_points_on_a_raster_of_four_bands(tmp_path, real_data):
+    options = DataOptions(bands=("nir", "red", "green"))
+    found = inspect_dataset(real_data / "gis" / "naip", out=tmp_path, size=64, options=options)
+    assert (found.problems, found.to_json()["objects"], list(found.pictures)) == ([], 194, ["classes", "samples", "area"])

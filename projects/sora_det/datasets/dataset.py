@@ -68,6 +68,7 @@ class Dataset:
         self._readers = layout.splits
         self._splits: dict[str, Split] = {}
         self._notes = layout.notes
+        self._held_out = ""
 
     def notes(self) -> list[Note]:
         """Which files are not used and why, and the choices that were made; for the splits read so far, which rows."""
@@ -86,6 +87,15 @@ class Dataset:
             self._labelled(*_ORDER[:3]), self._labelled("val")
         for note in self.notes():
             logger.log(logging.WARNING if note.problem else logging.INFO, "%s", note.line())
+
+    def training_plan(self) -> str:
+        """What `for_training` would do by default, in a sentence."""
+        try:
+            training, validation = self._pair(None, None, seed=0, quiet=True)
+        except UserError as error:
+            return f"This cannot be trained on. {error}"
+        how = f", held out {self._held_out}" if self._held_out else ""
+        return f"Images to train on: {len(training):,}. To validate on: {len(validation):,}{how}."
 
     def for_scoring(
         self, name: str | None = None, held_out: Sequence[str] | None = None, trained_on: Sequence[str | None] = ()
@@ -229,11 +239,11 @@ class Dataset:
     def _divide(self, split: Split, seed: int, quiet: bool = False) -> tuple[Split, Split]:
         if len(split) < 2:
             raise UserError(f"{self.path}: has one labelled image. Add more: training needs some to validate on.")
-        held, how = hold_out(split, seed)
+        held, self._held_out = hold_out(split, seed)
         logger.log(
             logging.DEBUG if quiet else logging.WARNING,
             "%s has no separate validation split: %d of the %d images of %s are held out for it, %s.",
-            *(self.path, held.sum(), len(split), split.name, how),
+            *(self.path, held.sum(), len(split), split.name, self._held_out),
         )
         train, val = split.subset(np.flatnonzero(~held)), split.subset(np.flatnonzero(held))
         return replace(train, name="train"), replace(val, name="val")

@@ -15,13 +15,14 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.reading import open_file, unreadable
-from sora_det.datasets.annotations import Split
+from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.image_checks import measure_files
-from sora_det.geometry.boxes import from_xywh, intersection
+from sora_det.geometry.boxes import area, clip, from_xywh, intersection
 
 _KEY_BYTES = 6
 _PIECES, _PIECE_BYTES = 64, 1 << 14
 _WINDOW = np.dtype([("key", "<u8"), ("window", "<i4", 4)])
+_MAX_EDGES = 256
 _SHARED_AREA = 0.1
 """The share of a window that training windows may cover before it counts as trained on."""
 
@@ -34,12 +35,9 @@ class _Packed(msgspec.Struct):
 def pack_images(split: Split, earlier: str | None = None) -> str:
     """The record of a split's images; with those of `earlier`, the record of the weights that a run starts from."""
     keys, windows = _unpack(earlier)
-    if split.windows is None:
-        keys = np.concatenate([keys, image_keys(split)])
-    else:
-        own = np.zeros(len(split), _WINDOW)
-        own["key"], own["window"] = image_keys(split), split.windows
-        windows = np.unique(np.concatenate([windows, own]))
+    own, parts = image_keys(split), _partly_used(split)
+    records = [np.array([(own[index], window) for window in _ground(split, index)], _WINDOW) for index in parts]
+    keys, windows = np.concatenate([keys, np.delete(own, parts)]), np.unique(np.concatenate([windows, *records]))
     short = np.unique(keys).astype("<u8").view(np.uint8).reshape(-1, 8)[:, :_KEY_BYTES]
     return msgspec.json.encode(_Packed(short.tobytes(), windows.tobytes())).decode()
 
@@ -52,10 +50,32 @@ def was_trained_on(split: Split, packed: str | None) -> np.ndarray:
     keys = image_keys(split)
     trained = np.isin(keys, whole)
     for index in np.flatnonzero(~trained & np.isin(keys, windows["key"])).tolist():
-        window = np.array(split.window(index) or (0, 0, *split.shapes[index, ::-1]), np.float64)
-        others = windows["window"][windows["key"] == keys[index]].astype(np.float64)
-        trained[index] = intersection(from_xywh(window), from_xywh(others)).sum() > _SHARED_AREA * window[2:].prod()
+        own = from_xywh(_ground(split, index).astype(np.float64))
+        others = from_xywh(windows["window"][windows["key"] == keys[index]].astype(np.float64))
+        trained[index] = sum(intersection(box, others).sum() for box in own) > _SHARED_AREA * area(own).sum()
     return trained
+
+
+def _partly_used(split: Split) -> list[int]:
+    """The images that are only part of their files. A raster's unlabelled and held-out ground is marked as regions."""
+    if split.windows is not None:
+        return list(range(len(split)))
+    return np.unique(split.owners[split.kinds == Kind.REGION]).tolist() if split.format in ("gis", "mixed") else []
+
+
+def _ground(split: Split, index: int) -> np.ndarray:
+    """int64 `(R, 4)`: windows of its file that together cover an image without its regions."""
+    left, top, width, height = split.window(index) or (0, 0, *split.shapes[index, ::-1].tolist())
+    rows = slice(split.offsets[index], split.offsets[index + 1])
+    regions = np.rint(clip(split.boxes[rows][split.kinds[rows] == Kind.REGION], width, height)).astype(np.int64)
+    xs, ys = (np.unique([0, side, *regions[:, axis::2].ravel()]) for axis, side in enumerate((width, height)))
+    xs, ys = (each[np.unique(np.linspace(0, len(each) - 1, _MAX_EDGES).astype(int))] for each in (xs, ys))
+    used = np.pad(np.ones((len(ys) - 1, len(xs) - 1), np.int8), ((0, 0), (1, 1)))
+    columns = np.searchsorted((xs[1:] + xs[:-1]) / 2, regions[:, 0::2]) + 1
+    for (first, last), lines in zip(columns, np.searchsorted((ys[1:] + ys[:-1]) / 2, regions[:, 1::2]), strict=True):
+        used[lines[0] : lines[1], first:last] = 0
+    (lines, starts), ends = np.nonzero(np.diff(used) > 0), np.nonzero(np.diff(used) < 0)[1]
+    return np.stack([left + xs[starts], top + ys[lines], xs[ends] - xs[starts], np.diff(ys)[lines]], axis=1)
 
 
 def image_keys(split: Split) -> np.ndarray:

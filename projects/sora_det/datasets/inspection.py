@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
-from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.identity import file_digest
 from sora_det.datasets.image_checks import measure_files
+from sora_det.datasets.notes import MAX_EXAMPLES, Note
 from sora_det.datasets.objects import Objects
 from sora_det.geometry.boxes import area
 from sora_det.geometry.resize import PAD_MULTIPLE
@@ -23,18 +22,6 @@ LEAST_SIDE = 4
 
 _TOLERATED_SHARE = 0.1
 _LARGEST_ADVISED_SIZE = 1920
-_MAX_EXAMPLES = 10
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`count` cases of one `kind` in the `splits` named, and the first few of them."""
-
-    kind: str
-    splits: tuple[str, ...]
-    count: int
-    message: str
-    examples: tuple[str, ...]
 
 
 def count(split: Split, objects: Objects) -> dict[str, object]:
@@ -48,30 +35,35 @@ def count(split: Split, objects: Objects) -> dict[str, object]:
         "images_without_objects": int(np.count_nonzero(per_image == 0)),
         "most_objects_in_an_image": int(per_image.max(initial=0)),
         "labelled": split.labelled,
+        "geometry": split.geometry,
         "classes": dict(zip(split.classes, per_class, strict=True)),
     }
 
 
-def split_problems(split: Split, objects: Objects, bad_images: list[str], size: int) -> list[Problem]:
+def split_problems(split: Split, objects: Objects, bad_images: list[str], size: int) -> list[Note]:
     """What is wrong within one split, at the input size `size`. `bad_images` are the messages of `image_faults`."""
 
-    def in_images(kind: str, images: np.ndarray, message: str) -> Problem:
-        examples = tuple(split.paths[image] for image in np.unique(images)[:_MAX_EXAMPLES])
-        return Problem(kind, (split.name,), len(images), message, examples)
+    def in_images(kind: str, images: np.ndarray, message: str) -> Note:
+        examples = tuple(split.paths[image] for image in np.unique(images)[:MAX_EXAMPLES])
+        return Note(kind, (split.name,), len(images), message, examples)
 
-    def listing(kind: str, cases: list[str], message: str) -> Problem:
-        return Problem(kind, (split.name,), len(cases), message, tuple(cases[:_MAX_EXAMPLES]))
+    def listing(kind: str, cases: list[str], message: str) -> Note:
+        return Note(kind, (split.name,), len(cases), message, tuple(cases[:MAX_EXAMPLES]))
 
     dropped, clipped = split.flaws()
-    dropped |= area(split.boxes) <= 0  # ignored rows too
+    are_boxes = split.geometry == "box"
+    dropped |= are_boxes & (area(split.boxes) <= 0)  # ignored rows too
+    clipped &= are_boxes and split.format != "gis"  # a layer's shapes go on into the next raster or block
+    lost = "Boxes without area" if are_boxes else "Points outside their image"
     repeated, relabelled = _repeated_boxes(objects)
-    small = objects.images[objects.short_sides(size) < LEAST_SIDE]
-    absent = np.flatnonzero((np.bincount(objects.labels, minlength=len(split.classes)) == 0) & split.labelled)
+    small = objects.images[are_boxes & (objects.short_sides(size) < LEAST_SIDE)]
+    expected = split.labelled and (split.known is None or split.known.any(axis=0))
+    absent = np.flatnonzero((np.bincount(objects.labels, minlength=len(split.classes)) == 0) & expected)
     problems = [
         listing("unusable_images", bad_images, "Images that stop training and testing"),
         in_images("duplicate_boxes", repeated, "Boxes that repeat another of the same class"),
         in_images("conflicting_boxes", relabelled, "Boxes that repeat another with a different class"),
-        in_images("boxes_without_area", split.owners[dropped], "Boxes without area, which training drops"),
+        in_images("boxes_without_area", split.owners[dropped], f"{lost}, which training drops"),
         in_images("boxes_past_the_edge", split.owners[clipped], "Boxes past the image's edge, which training clips"),
         in_images("small_boxes", small, f"Boxes under {LEAST_SIDE} px wide or high at input size {size}"),
         listing("classes_without_objects", [split.classes[label] for label in absent], "Classes without objects"),
@@ -79,24 +71,30 @@ def split_problems(split: Split, objects: Objects, bad_images: list[str], size: 
     return [problem for problem in problems if problem.count]
 
 
-def repeated_images(splits: Sequence[Split]) -> list[Problem]:
+def repeated_images(splits: Sequence[Split]) -> list[Note]:
     """Images that occur twice in a split, or in two splits: the same bytes, under any name."""
-    entries = [(split.name, path) for split in splits for path in split.paths]
+    entries = [
+        (split.name, path, split.window(index) or (0, 0, *split.shapes[index, ::-1].tolist()))
+        for split in splits
+        for index, path in enumerate(split.paths)
+    ]
     within: dict[tuple[str, ...], list[str]] = {}
-    for group in _same_content([path for _, path in entries]):
-        firsts: dict[str, str] = {}
-        for name, path in (entries[index] for index in group):
+    for group in _same_content([path for _, path, _ in entries]):
+        windows: dict[tuple[int, ...], dict[str, str]] = {}  # two blocks of one raster are no copies
+        for name, path, window in (entries[index] for index in group):
+            firsts = windows.setdefault(window, {})
             if name in firsts:
                 within.setdefault((name,), []).append(f"{firsts[name]} = {path}")
             firsts.setdefault(name, path)
-        for one, other in combinations(firsts, 2):
-            within.setdefault((one, other), []).append(f"{firsts[one]} = {firsts[other]}")
+        for firsts in windows.values():
+            for one, other in combinations(firsts, 2):
+                within.setdefault((one, other), []).append(f"{firsts[one]} = {firsts[other]}")
     kinds = {
         1: ("duplicate_images", "Images that are copies of another"),
         2: ("shared_images", "Images in both splits, which flatters the scores"),
     }
     return [
-        Problem(kinds[len(names)][0], names, len(pairs), kinds[len(names)][1], tuple(pairs[:_MAX_EXAMPLES]))
+        Note(kinds[len(names)][0], names, len(pairs), kinds[len(names)][1], tuple(pairs[:MAX_EXAMPLES]))
         for names, pairs in within.items()
     ]
 
@@ -146,20 +144,8 @@ def _same_content(paths: list[str]) -> Iterator[list[int]]:
     lengths = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
     repeats = Counter(lengths)
     suspects = [index for index, length in enumerate(lengths) if length and repeats[length] > 1]
-    digests, _ = measure_files("digests", [paths[index] for index in suspects], _digest, "Comparing images")
+    digests, _ = measure_files("identity", [paths[index] for index in suspects], file_digest, "Comparing images")
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, digest in zip(suspects, digests.tolist(), strict=True):
         groups.setdefault(tuple(digest), []).append(index)
     return (group for digest, group in groups.items() if len(group) > 1 and any(digest))
-
-
-def _digest(path: str) -> tuple[int, int]:
-    digest = hashlib.sha256()
-    try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
-    first, second = np.frombuffer(digest.digest(), np.int64)[:2].tolist()
-    return first, second

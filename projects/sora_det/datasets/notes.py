@@ -27,11 +27,15 @@ class Note:
     problem: bool = True
 
     def heading(self) -> str:
+        """The count follows the message's first sentence; the rest is advice."""
         where = f"{' and '.join(self.splits)}: " if self.splits else ""
-        return f"{where}{self.message}" + (f": {self.count:,}" if self.examples else "")
+        what, stop, advice = self.message.partition(". ")
+        if not self.examples:
+            return where + self.message
+        return f"{where}{what[:1].upper()}{what[1:]}: {self.count:,}{stop}{advice}"
 
     def line(self) -> str:
-        first = f" ({self.examples[0]}{', ...' if self.count > 1 else ''})" if self.examples else ""
+        first = f" ({self.examples[0]}{', ...' if len(self.examples) > 1 else ''})" if self.examples else ""
         return for_terminal(self.heading() + first)
 
 

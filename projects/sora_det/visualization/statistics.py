@@ -1,4 +1,4 @@
-"""Pictures of a data set: its classes, the sizes of its objects, and a sheet of what training sees."""
+"""Pictures of a data set: its classes, its objects' sizes, its labelled ground, and what training sees."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from sora_det.common.files import atomic_path
 from sora_det.common.names import one_line
+from sora_det.datasets.annotations import Split
 from sora_det.datasets.inspection import LEAST_SIDE
 from sora_det.datasets.objects import Objects
 from sora_det.geometry.detections import Detections
@@ -26,6 +27,7 @@ _LONGEST_NAME = 30
 _WIDE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Arial Unicode MS")
 _GAP = 6
 _IGNORED_TINT = np.array([255, 0, 255], np.uint8)
+_VALIDATION_TINT = np.array([0, 110, 255], np.uint8)
 
 
 def plot_classes(path: Path, classes: Sequence[str], splits: Mapping[str, Objects]) -> None:
@@ -83,18 +85,60 @@ def plot_sizes(path: Path, classes: Sequence[str], splits: Mapping[str, Objects]
 
 
 def draw_sheet(path: Path, samples: Sequence[tuple[np.ndarray, Detections, np.ndarray]]) -> None:
-    """A JPEG of RGB images of one shape, each with its objects outlined and its `(M, 4)` ignored boxes tinted."""
-    height, width = samples[0][0].shape[:2]
-    columns = math.ceil(math.sqrt(len(samples)))
-    rows = math.ceil(len(samples) / columns)
+    """A JPEG of RGB images, each with its objects outlined and its `(M, 4)` ignored boxes tinted."""
+    panels = [
+        draw_detections(_tinted(image, _covered(image, ignored), _IGNORED_TINT), objects, scores=False)
+        for image, objects, ignored in samples
+    ]
+    _write_panels(path, panels)
+
+
+def draw_ground(path: Path, rasters: Sequence[tuple[np.ndarray, float, Sequence[Split]]]) -> None:
+    """A JPEG of rasters' RGB overviews: ground that is not learned from is magenta, and held-out ground blue.
+
+    Each overview comes with its pixels per pixel of the raster, and the raster's windows by split.
+    """
+    panels = []
+    for image, zoom, splits in rasters:
+        labelled = np.zeros((2, *image.shape[:2], 1), bool)
+        boxes, labels = [np.zeros((0, 4))], [np.zeros(0, np.int64)]
+        for split in splits:
+            for index in range(len(split)):
+                left, top, width, height = split.window(index) or (0, 0, *split.shapes[index, ::-1])
+                origin = np.array([left, top] * 2)
+                inside = _covered(image, (origin[None] + (0, 0, width, height)) * zoom)
+                ignored = _covered(image, (split.ignored(index) + origin) * zoom)
+                labelled[int(not split.name.startswith(("train", "all")))] |= inside & ~ignored
+                own, classes = split.objects(index)
+                boxes.append((own + origin) * zoom + (split.geometry == "point") * np.array([-2, -2, 2, 2]))
+                labels.append(classes)
+        image = _tinted(_tinted(image, ~labelled.any(axis=0), _IGNORED_TINT), labelled[1], _VALIDATION_TINT)
+        objects = Detections(
+            np.concatenate(boxes), np.ones(sum(map(len, labels))), np.concatenate(labels), splits[0].classes
+        )
+        panels.append(draw_detections(image, objects, scores=False))
+    _write_panels(path, panels)
+
+
+def _covered(image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    covered = np.zeros((*image.shape[:2], 1), bool)
+    for left, top, right, bottom in np.rint(boxes).clip(0).astype(int):
+        covered[top:bottom, left:right] = True
+    return covered
+
+
+def _tinted(image: np.ndarray, mask: np.ndarray, tint: np.ndarray) -> np.ndarray:
+    return np.where(mask, image - image // 3 + tint // 3, image)
+
+
+def _write_panels(path: Path, panels: Sequence[np.ndarray]) -> None:
+    height, width = np.max([panel.shape[:2] for panel in panels], axis=0)
+    columns = math.ceil(math.sqrt(len(panels)))
+    rows = math.ceil(len(panels) / columns)
     sheet = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 255, np.uint8)
-    for index, (image, objects, ignored) in enumerate(samples):
-        covered = np.zeros((height, width, 1), bool)
-        for left, top, right, bottom in np.rint(ignored).clip(0).astype(int):
-            covered[top:bottom, left:right] = True
-        tinted = np.where(covered, image - image // 3 + _IGNORED_TINT // 3, image)
+    for index, panel in enumerate(panels):
         y, x = index // columns * (height + _GAP), index % columns * (width + _GAP)
-        sheet[y : y + height, x : x + width] = draw_detections(tinted, objects, scores=False)
+        sheet[y : y + panel.shape[0], x : x + panel.shape[1]] = panel
     write_jpeg(path, sheet)
 
 
