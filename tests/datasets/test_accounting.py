@@ -49,7 +49,9 @@ def test_clean_data_has_no_notes_and_each_stray_file_is_reported(tmp_path, forma
 
     rng = random.Random(format)
     names = ["z.jpg", "z.dng", "z.mp4", "z.zip", "z.txt", "z.json", "z.csv", "z.xml", "z.names", "z.yaml"]
-    strays = {write(tmp_path / rng.choice(["more", "more/old", "spare"]) / f"{n}{name}", "?") for n, name in enumerate(names)}
+    strays = {
+        write(tmp_path / rng.choice(["more", "more/old", "spare"]) / f"{n}{name}", "?") for n, name in enumerate(names)
+    }
     dataset = open_dataset(tmp_path)
     assert_holds(dataset.split(), SCENES)
     assert {example for note in dataset.notes() for example in note.examples} == set(map(str, strays))
@@ -63,7 +65,7 @@ def test_flights_with_the_same_file_names_keep_their_own_labels(tmp_path, format
     for day, scenes in (("day1", SCENES), ("day2", OTHERS)):
         images, labels = (pattern.format(kind=kind, day=day) for kind in ("images", "labels"))
         writer(scenes, tmp_path / images, tmp_path / f"{labels}{suffix}")
-    write(tmp_path / "classes.txt", "\n".join(CLASSES))
+        write(tmp_path / ("" if suffix else labels) / "classes.txt", "\n".join(CLASSES))
     assert_holds(open_dataset(tmp_path).split(), SCENES + OTHERS)
     assert_holds(open_dataset(tmp_path / f"{labels}{suffix}").split(), OTHERS)
 

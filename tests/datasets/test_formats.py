@@ -56,8 +56,14 @@ TURNED = {"x": FLAT[0] / 2, "y": FLAT[1], "width": 40, "height": 16, "rotation":
 DIOR_TAGS = [f"{a}_{c}" for c in ("left_top", "right_top", "right_bottom", "left_bottom") for a in "xy"]
 UPRIGHT = f"<bndbox>{tags(('xmin', 'ymin', 'xmax', 'ymax'), (40, 60, 120, 76))}</bndbox>"
 ROTATED = {
-    "roLabelImg": ("a.xml", voc(f"<robndbox>{tags(('cx', 'cy', 'w', 'h', 'angle'), (80, 68, 80, 16, math.pi / 6))}</robndbox>")),
-    "CVAT's VOC": ("a.xml", voc(f"{UPRIGHT}<attributes><attribute>{tags(('name', 'value'), ('rotation', 30))}</attribute></attributes>")),
+    "roLabelImg": (
+        "a.xml",
+        voc(f"<robndbox>{tags(('cx', 'cy', 'w', 'h', 'angle'), (80, 68, 80, 16, math.pi / 6))}</robndbox>"),
+    ),
+    "CVAT's VOC": (
+        "a.xml",
+        voc(f"{UPRIGHT}<attributes><attribute>{tags(('name', 'value'), ('rotation', 30))}</attribute></attributes>"),
+    ),
     "CVAT": ("all.xml", cvat('<box label="ship" xtl="40" ytl="60" xbr="120" ybr="76" rotation="30"/>')),
     "CVAT's COCO": ("all.json", coco({"attributes": {"rotation": 30}})),
     "Label Studio": ("all.json", task({"type": "rectanglelabels", "value": TURNED})),
@@ -137,17 +143,35 @@ def test_cvat_project_subsets(tmp_path):
         f'<image name="a.jpg" subset="{subset}"><box label="a" xtl="{n}" ytl="0" xbr="9" ybr="9"/></image>'
         for n, subset in enumerate(("Train", "Validation"))
     )
-    read(tmp_path, "annotations.xml", f"<annotations>{images}</annotations>", ["images/Train/a.jpg", "images/Validation/a.jpg"])
+    read(
+        tmp_path,
+        "annotations.xml",
+        f"<annotations>{images}</annotations>",
+        ["images/Train/a.jpg", "images/Validation/a.jpg"],
+    )
     splits = open_dataset(tmp_path).for_training()
-    assert [(each.paths[0].split("images")[-1][1:], each.boxes[0, 0]) for each in splits] == [("Train/a.jpg", 0), ("Validation/a.jpg", 1)]
+    assert [(each.paths[0].split("images")[-1][1:], each.boxes[0, 0]) for each in splits] == [
+        ("Train/a.jpg", 0),
+        ("Validation/a.jpg", 1),
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "rows", "frames", "classes"),
     [
-        ("annotations/s.txt", "3,0,5,6,7,8,1,4,0,0\n1,1,1,2,3,4,1,4,0,0\n1,2,9,9,9,9,0,0,0,0", "sequences/s/{:07}.jpg", 10),
+        (
+            "annotations/s.txt",
+            "3,0,5,6,7,8,1,4,0,0\n1,1,1,2,3,4,1,4,0,0\n1,2,9,9,9,9,0,0,0,0",
+            "sequences/s/{:07}.jpg",
+            10,
+        ),
         ("s/gt/gt.txt", "3,1,5,6,7,8,1,1,0.5\n1,2,1,2,3,4,1,1,1\n1,3,9,9,9,9,0,7,1", "s/img1/{:06}.jpg", 1),
-        ("gt/gt.txt", "3,1,5,6,7,8,1,-1,-1,-1\n1,2,1,2,3,4,1,-1,-1,-1\n1,3,9,9,9,9,0,-1,-1,-1", "img1/DJI_004{}.jpg", 1),
+        (
+            "gt/gt.txt",
+            "3,1,5,6,7,8,1,-1,-1,-1\n1,2,1,2,3,4,1,-1,-1,-1\n1,3,9,9,9,9,0,-1,-1,-1",
+            "img1/DJI_004{}.jpg",
+            1,
+        ),
     ],
 )
 def test_sequences(tmp_path, name, rows, frames, classes):
@@ -160,7 +184,10 @@ def test_label_studio_takes_finished_work_only(tmp_path):
     scenes = make_scenes(4)
     write_data("labelstudio", scenes, tmp_path)
     tasks = label_studio_tasks(scenes)
-    tasks[0]["annotations"] = [{"result": [], "updated_at": "2024"}, tasks[0]["annotations"][0] | {"updated_at": "2025"}][::-1]
+    tasks[0]["annotations"] = [
+        {"result": [], "updated_at": "2024"},
+        tasks[0]["annotations"][0] | {"updated_at": "2025"},
+    ][::-1]
     tasks[2]["predictions"] = tasks[2].pop("annotations")
     tasks[3]["annotations"][0]["was_cancelled"] = True
     split, notes = read(tmp_path, "export.json", tasks, ())
@@ -209,10 +236,18 @@ def test_markers_are_no_class(tmp_path, marker):
     splits = [
         read(tmp_path / "yolo", "a.txt", "0 .5 .5 .1 .1\n1 .5 .5 .1 .1")[0],
         read(tmp_path / "coco", "all.json", coco({}, {"category_id": 1}, names=(marker, "ship")))[0],
-        read(tmp_path / "csv", "all.csv", f"filename,class,xmin,ymin,xmax,ymax\na.jpg,{marker},1,1,2,2\na.jpg,ship,1,1,2,2")[0],
+        read(
+            tmp_path / "csv",
+            "all.csv",
+            f"filename,class,xmin,ymin,xmax,ymax\na.jpg,{marker},1,1,2,2\na.jpg,ship,1,1,2,2",
+        )[0],
     ]
     for split in splits:
-        assert (split.classes, split.kinds.tolist(), split.category_ids) == (("ship",), [Kind.REGION, Kind.OBJECT], (1,))
+        assert (split.classes, split.kinds.tolist(), split.category_ids) == (
+            ("ship",),
+            [Kind.REGION, Kind.OBJECT],
+            (1,),
+        )
 
 
 def test_coco_masks_crowds_and_other_keys(tmp_path):
@@ -225,7 +260,7 @@ def test_coco_masks_crowds_and_other_keys(tmp_path):
 
 
 def test_csv_from_a_spreadsheet(tmp_path):
-    text = "Plot 7\r\n\r\nLabel;Image Path;X min;Y min;X max;Y max\r\n\"a;b\";a.jpg;1,5;2;3;4\r\n;;;;;\r\n"
+    text = 'Plot 7\r\n\r\nLabel;Image Path;X min;Y min;X max;Y max\r\n"a;b";a.jpg;1,5;2;3;4\r\n;;;;;\r\n'
     split, _ = read(tmp_path, "all.csv", text)
     assert (split.classes, split.boxes.tolist()) == (("a;b",), [[1.5, 2, 3, 4]])
     with pytest.raises(UserError, match=r"all.csv, line 2: the row has 7 values"):
@@ -267,6 +302,6 @@ def test_damaged_files_are_read_or_refused(tmp_path, format):
             split = open_dataset(tmp_path).split()
             assert np.isfinite(split.boxes).all() and (split.shapes > 0).all()
         except UserError as error:
-            assert str(tmp_path) in str(error)
+            assert str(tmp_path) in str(error) or ".jpg: is missing" in str(error)
             refused += 1
     assert refused

@@ -66,11 +66,24 @@ def test_places_that_positions_show_are_held_out_whole(tmp_path):
     assert held.sum() == 5 and len(set(sites[held])) == 1 and "positions" in how
 
 
+def test_one_large_image_is_cut_in_two(tmp_path):
+    Image.new("L", (500, 100)).save(tmp_path / "map.png")
+    rows = "".join(f"map.png,{x},10,{x + 24},20,tree\n" for x in range(0, 480, 16))
+    train, val = open_dataset(
+        write(tmp_path / "map.csv", f"image_path,xmin,ymin,xmax,ymax,label\n{rows}")
+    ).for_training()
+    assert (train.window(0), val.window(0)) == ((0, 0, 383, 100), (383, 0, 117, 100))
+    assert (len(train.objects(0)[0]), val.objects(0)[0][0].tolist()) == (24, [1, 10, 25, 20])
+    assert val.ignored(0).tolist() == [[0, 10, 9, 20]] and not was_trained_on(val, pack_images(train))
+
+
 def test_a_test_split_is_not_validated_on_under_another_name(tmp_path):
     write_data("yolo", make_scenes(10, "t"), tmp_path / "a")
     write_data("yolo", make_scenes(3, "v"), tmp_path / "b")
     write(tmp_path / "data.yaml", "train: a/images\nval: b/images\ntest: b/images\nnames: [car, van, bus]")
-    assert [{Path(path).name[0] for path in part.paths} for part in open_dataset(tmp_path).for_training()] == [{"t"}] * 2
+    assert [{Path(path).name[0] for path in part.paths} for part in open_dataset(tmp_path).for_training()] == [
+        {"t"}
+    ] * 2
 
 
 def test_training_images_are_not_scored_after_moving_renaming_and_adding(tmp_path):

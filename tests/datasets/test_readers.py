@@ -134,7 +134,10 @@ def test_coco_kinds_areas_and_loose_types(tmp_path):
     assert (split.labels.tolist(), split.areas[[0, 2]].tolist()) == ([0, NO_CLASS, 2], [7.5, 12])
 
 
-@pytest.mark.parametrize("file_name", ["photos\\A000.JPG", "/home/someone/photos/a000.jpg", "a000.png"])
+@pytest.mark.parametrize(
+    "file_name",
+    ["photos\\A000.JPG", "/home/someone/photos/a000.jpg", "a000.png", "/data/local-files/?d=top/photo%73/a000.jpg"],
+)
 def test_coco_file_names_as_tools_write_them(tmp_path, file_name):
     SCENE.save(tmp_path / "photos")
     content = coco_content([SCENE])

@@ -119,7 +119,9 @@ def write_dota(scenes, images, labels):
 def write_labelme(scenes, images, labels):
     for scene in scenes:
         scene.save(images)
-        shapes = [{"label": n, "points": [[r, y], [x, b]], "shape_type": "rectangle"} for n, x, y, r, b in scene.objects]
+        shapes = [
+            {"label": n, "points": [[r, y], [x, b]], "shape_type": "rectangle"} for n, x, y, r, b in scene.objects
+        ]
         content = {"shapes": shapes, "imagePath": f"{scene.name}.jpg", "imageWidth": scene.size[0]}
         write(labels / f"{scene.name}.json", json.dumps(content | {"imageHeight": scene.size[1]}, indent=1))
 

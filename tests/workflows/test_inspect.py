@@ -110,8 +110,25 @@ def test_two_formats_in_one_folder_and_a_region_without_area(tmp_path):
 def test_unused_files_are_problems_and_choices_are_notes(tmp_path, capsys):
     paths = [write_data("yolo", make_scenes(3), tmp_path / "a"), write_data("csv", make_scenes(3, "b"), tmp_path / "b")]
     stray = write(paths[0] / "labels" / "lost.txt", "0 .5 .5 .1 .1")
-    write(paths[1] / "boxes.csv", "image_path,xmin,ymin,xmax,ymax,label\nb000.jpg,1,1,20,20,ship\nb001.jpg,1,1,9,9,ship")
-    assert main(["inspect", *map(str, paths), "--unlabelled", "background", "--size", "64", "--out", str(tmp_path / "out"), "--json"]) == 0
+    write(
+        paths[1] / "boxes.csv", "image_path,xmin,ymin,xmax,ymax,label\nb000.jpg,1,1,20,20,ship\nb001.jpg,1,1,9,9,ship"
+    )
+    assert (
+        main(
+            [
+                "inspect",
+                *map(str, paths),
+                "--unlabelled",
+                "background",
+                "--size",
+                "64",
+                "--out",
+                str(tmp_path / "out"),
+                "--json",
+            ]
+        )
+        == 0
+    )
     found = json.loads(capsys.readouterr().out)
     assert (found["images"], found["classes"]["ship"]) == (6, 2)
     assert [each["examples"] for each in found["problems"] if each["kind"] == "unused_labels"] == [[str(stray)]]
@@ -121,4 +138,8 @@ def test_unused_files_are_problems_and_choices_are_notes(tmp_path, capsys):
 def test_points_on_a_raster_of_four_bands(tmp_path, real_data):
     options = DataOptions(bands=("nir", "red", "green"))
     found = inspect_dataset(real_data / "gis" / "naip", out=tmp_path, size=64, options=options)
-    assert (found.problems, found.to_json()["objects"], list(found.pictures)) == ([], 194, ["classes", "samples", "area"])
+    assert (found.problems, found.to_json()["objects"], list(found.pictures)) == (
+        [],
+        194,
+        ["classes", "samples", "area"],
+    )

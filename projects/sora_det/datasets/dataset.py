@@ -15,7 +15,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split, concatenate, joined_classes
-from sora_det.datasets.holdout import hold_out, hold_out_singly
+from sora_det.datasets.holdout import cut_in_two, hold_out, hold_out_singly
 from sora_det.datasets.identity import was_trained_on
 from sora_det.datasets.image_checks import check_images
 from sora_det.datasets.notes import Note
@@ -237,15 +237,18 @@ class Dataset:
         return concatenate("trainval", [train.subset(_not_in(train, val)), val])
 
     def _divide(self, split: Split, seed: int, quiet: bool = False) -> tuple[Split, Split]:
-        if len(split) < 2:
+        if len(split) > 1:
+            held, self._held_out = hold_out(split, seed)
+            train, val = split.subset(~held), split.subset(held)
+            what = f"{len(val)} of the {len(split)} images of {split.name} are"
+        elif parts := cut_in_two(split):
+            (train, val), what, self._held_out = parts, "a part of its one image is", "as a strip along one edge"
+        else:
             raise UserError(f"{self.path}: has one labelled image. Add more: training needs some to validate on.")
-        held, self._held_out = hold_out(split, seed)
+        level = logging.DEBUG if quiet else logging.WARNING
         logger.log(
-            logging.DEBUG if quiet else logging.WARNING,
-            "%s has no separate validation split: %d of the %d images of %s are held out for it, %s.",
-            *(self.path, held.sum(), len(split), split.name, self._held_out),
+            level, "%s has no separate validation split: %s held out for it, %s.", self.path, what, self._held_out
         )
-        train, val = split.subset(np.flatnonzero(~held)), split.subset(np.flatnonzero(held))
         return replace(train, name="train"), replace(val, name="val")
 
     def _report_boxes(self, split: Split) -> None:

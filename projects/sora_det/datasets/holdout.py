@@ -11,11 +11,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from sora_det.common.files import common_folder
-from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.annotations import NO_CLASS, Kind, Split
 from sora_det.datasets.image_checks import measure_files
 from sora_det.datasets.readers.folders import stem
 
@@ -24,6 +25,7 @@ SHARE = 0.1
 _LARGEST_FLIGHT, _LARGEST_FOLDER = 0.34, 0.2
 """The most of the images that one group may be, and still be held out."""
 _LEAST_GROUPS, _LEAST_FOR_RUNS, _COMMON_CLASS = 3, 20, 10
+_LEAST_OBJECTS, _LEAST_SIDE = 20, 32
 _SITE_GAP = 300
 """Metres without a photo that part two places."""
 _METRES_PER_DEGREE, _NOWHERE = 111_320, (1, 1)
@@ -54,6 +56,38 @@ def hold_out_singly(split: Split, seed: int) -> np.ndarray:
         held[group[: round(len(group) * SHARE)]] = True
     held[groups[0][0]] = True
     return held
+
+
+def cut_in_two(split: Split) -> tuple[Split, Split] | None:
+    """A split's one image as two windows, the second with a fifth of the objects. None if it is too small for that."""
+    shape, objects = split.shapes[0], split.kinds == Kind.OBJECT
+    axis = int(shape[0] > shape[1])
+    length, centres = int(shape[1 - axis]), split.boxes[:, axis::2].mean(axis=1)
+    if objects.sum() < _LEAST_OBJECTS:
+        return None
+    cut = int(np.quantile(centres[objects], 0.8))
+    if not _LEAST_SIDE <= cut <= length - _LEAST_SIDE:
+        return None
+    parts = []
+    for start, end in ((0, cut), (cut, length)):
+        rows = np.flatnonzero((split.boxes[:, axis + 2] >= start) & (split.boxes[:, axis] < end))
+        own = (centres[rows] >= start) & (centres[rows] < end)  # the other part's objects reach in as regions
+        shift, sides = np.eye(2, dtype=np.int64)[axis] * start, shape[::-1].copy()
+        sides[axis] = end - start
+        part = replace(
+            split,
+            windows=np.array([[*(shift + (split.window(0) or (0, 0))[:2]), *sides]]),
+            shapes=sides[None, ::-1],
+            offsets=np.array([0, len(rows)]),
+            boxes=np.clip(split.boxes[rows] - np.tile(shift, 2), 0, np.tile(sides, 2)),
+            labels=np.where(own, split.labels[rows], NO_CLASS),
+            kinds=np.where(own, split.kinds[rows], Kind.REGION).astype(np.uint8),
+            areas=split.areas[rows],
+            polygons=None,
+            angles=None,
+        )
+        parts.append(part)
+    return parts[0], parts[1]
 
 
 def _hashed(seed: int, name: str) -> bytes:

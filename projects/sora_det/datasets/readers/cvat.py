@@ -111,8 +111,9 @@ class _Reader:
             if tag == "meta":
                 self.recorder.declare(self.names)
             elif tag == "image":
-                header.images.append(attributes["name"])
-                header.subsets.append(attributes.get("subset", ""))
+                subset = attributes.get("subset", "")  # a project keeps each subset's images in a folder
+                header.images.append(f"{subset}/{attributes['name']}" if subset else attributes["name"])
+                header.subsets.append(subset)
                 self._record_image(attributes, self.shapes)
             elif tag == "track":
                 self.tasks.add(attributes.get("task_id", ""))

@@ -48,6 +48,7 @@ _KIND_WORDS = re.compile(
     r"|(?<![a-z])(anns?|xmls?|gt|jpe?gs?|txt|json|data|obj|coco|set|split)(?![a-z])"
 )
 _WORD = re.compile(r"[^\W\d_]+|\d+")
+_ADDRESS = re.compile(r"[^?]*\?(?:.*&)?d=([^&]*)|\w\w+://([^?]*)|(/data/upload/.*)")
 _HASH_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
 """Label Studio puts one before the name of each file that it takes in or exports."""
 
@@ -77,6 +78,13 @@ def is_plain_split(name: str) -> bool:
 
 def without_split(name: str) -> str:
     return _SPLIT_WORDS.sub("", name.lower())
+
+
+def local_name(name: str) -> str:
+    """An image's name in an annotation file, as a path with slashes. Of an address only the path counts."""
+    if "/" in name and (address := _ADDRESS.match(name)):
+        name = unquote(next(filter(None, address.groups()), ""))
+    return name.replace("\\", "/")
 
 
 def stem(path: str) -> str:

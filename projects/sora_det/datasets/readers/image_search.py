@@ -15,6 +15,7 @@ from sora_det.datasets.readers.folders import (
     Folder,
     Tree,
     is_inner_folder,
+    local_name,
     own_words,
     split_word,
     stem,
@@ -36,7 +37,7 @@ def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, c
     if header.frames is not None:
         _find_frames(tree, source, header.frames, header.length, ledger, chosen)
         return
-    names = [name.replace("\\", "/") for name in header.images]
+    names = list(map(local_name, header.images))
     lookup = _Lookup(tree, names, absolute=not chosen)
     if len(names) <= _SAMPLE and not chosen and all(found := lookup.beside(source.folder)):  # one of many small files
         source.images, source.found = found, True

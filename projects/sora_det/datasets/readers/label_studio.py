@@ -6,12 +6,12 @@ import math
 import re
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES
+from sora_det.datasets.readers.folders import local_name
 from sora_det.datasets.readers.source import Format, UnreadFormat, each_file
 from sora_det.datasets.readers.table import Recorder, Table, cached_table, ellipse_reach, rotated_corners
 from sora_det.datasets.readers.text import read_json, read_start
@@ -84,13 +84,9 @@ def _read_file(path: str) -> Table:
 
 
 def _image_name(data: dict[str, Any]) -> str:
-    """The path in a task's address, which is never opened."""
     for value in (data.get("image"), *data.values()):
-        if isinstance(value, str):
-            local = re.search(r"[?&]d=([^&]*)", value)
-            name = unquote(local[1] if local else re.sub(r"^\w+://|\?.*", "", value))
-            if name.lower().endswith(tuple(IMAGE_SUFFIXES)):
-                return name
+        if isinstance(value, str) and local_name(value).lower().endswith(tuple(IMAGE_SUFFIXES)):
+            return value
     raise ValueError("its data names no image")
 
 
