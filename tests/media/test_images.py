@@ -9,6 +9,7 @@ import rasterio
 from PIL import Image, ImageOps
 
 from sora_det.common.errors import UserError
+from sora_det.inference.gps import gps_position
 from sora_det.media.images import image_shape, read_image, verify_image
 
 PIXELS = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8), (64, 48))
@@ -104,6 +105,16 @@ def test_damage_gives_a_message_or_a_picture_of_the_stated_shape(tmp_path, forma
             assert str(error).startswith(f"{path}: ")
         else:
             assert image.shape == (*image_shape(path), 3)
+
+
+@pytest.mark.parametrize("megapixels", [100, 250])
+def test_a_large_photos_tags_are_read_without_a_warning(tmp_path, recwarn, megapixels):
+    exif = Image.Exif()
+    exif[0x8825] = {1: "N", 2: (48.0, 30.0, 0.0), 3: "W", 4: (9.0, 15.0, 0.0)}
+    size = b"\x08" + struct.pack(">HH", 10_000, megapixels * 100)
+    (path := tmp_path / "a.jpg").write_bytes(encoded("JPEG", exif=exif).replace(b"\x08\0\x30\0\x40", size))
+    assert image_shape(path) == (10_000, megapixels * 100) and gps_position(path).latitude == 48.5
+    assert not recwarn.list and Image.MAX_IMAGE_PIXELS
 
 
 def test_the_pixel_limit_is_checked_before_decoding(tmp_path):

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -46,6 +47,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and a last collection of all that PyTorch imported is time lost
         atexit.register(gc.freeze)
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # on odd EXIF data, which counts as missing
         if not {"-h", "--help", "--version"} & set(sys.argv):
             from sora_det.common.allocator import keep_feature_maps
 

@@ -63,7 +63,7 @@ def read_header(file: BinaryIO) -> Header:
             # Maps are placed by their transform, whatever the tag says.
             return Header("TIFF", tags[_HEIGHT], tags[_WIDTH], 1 if _GEO_KEYS in tags else _orientation(tags))
         if start[8:] == b"WEBP" or start.startswith(b"BM"):
-            return _webp_or_bmp(file, webp=start[8:] == b"WEBP")
+            return _webp_or_bmp(file, "WebP" if start[8:] == b"WEBP" else "BMP")
         if start.startswith(_JP2_STARTS):
             return Header("JPEG 2000", 0, 0, 1)
         if b"<VRTDataset" in file.read(1024):
@@ -108,19 +108,14 @@ def _png(file: BinaryIO) -> Header:
     raise ValueError(_NO_PIXELS)
 
 
-def _webp_or_bmp(file: BinaryIO, *, webp: bool) -> Header:
-    from PIL.BmpImagePlugin import BmpImageFile
-    from PIL.Image import DecompressionBombError
-    from PIL.WebPImagePlugin import WebPImageFile
+def _webp_or_bmp(file: BinaryIO, format: str) -> Header:
+    from sora_det.media.pillow_files import open_with_pillow
 
     if file.seek(0, io.SEEK_END) > MAX_IMAGE_BYTES:  # Pillow reads all of a WebP to learn its size
         raise ValueError(f"is larger than the limit of {in_units(MAX_IMAGE_BYTES)}")
     file.seek(0)
-    try:
-        image = WebPImageFile(file) if webp else BmpImageFile(file)
-    except DecompressionBombError as error:
-        raise ValueError("is damaged, or has more pixels than Pillow opens") from error
-    return Header("WebP" if webp else "BMP", image.height, image.width, _exif_orientation(image.info.get("exif", b"")))
+    image = open_with_pillow(file, format)
+    return Header(format, image.height, image.width, _exif_orientation(image.info.get("exif", b"")))
 
 
 def _tiff_tags(file: BinaryIO) -> dict[int, int]:

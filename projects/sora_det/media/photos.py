@@ -145,12 +145,12 @@ def _decode_jpeg(data: bytes, scan_start: int, header: Header, shrink: int) -> n
             raise ValueError(f"is cut short or damaged ({error})") from error
     # A harmless warning, or an unusual chroma layout, both of which Pillow takes. Since libjpeg tells only its first
     # warning, the data may still end early; if so, filler before the end marker changes the picture.
-    from PIL.JpegImagePlugin import JpegImageFile
+    from sora_det.media.pillow_files import open_with_pillow
 
     end = data.find(_JPEG_END, scan_start)
     try:
         pixels, filled = (
-            np.array(JpegImageFile(io.BytesIO(data[:end] + filler + _JPEG_END)).convert("RGB"))
+            np.array(open_with_pillow(io.BytesIO(data[:end] + filler + _JPEG_END), "JPEG").convert("RGB"))
             for filler in (b"", b"\xaa" * 256)
         )
     except (OSError, SyntaxError) as error:
