@@ -40,7 +40,7 @@ _SYNONYMS = {
     "gb_pitch": "pitch",
     "gb_roll": "roll",
 }
-_METRES_PER_DEGREE = 111_320
+_ROUNDING_ERROR = 11.1 / math.sqrt(12)
 
 
 class Telemetry:
@@ -55,10 +55,9 @@ class Telemetry:
             times, values = table[np.isfinite(column), 0], column[np.isfinite(column)]
             self._series[name] = times, np.unwrap(values, period=360) if name in _ANGLES else values
         # Some models round to four decimals, which is 11 m.
-        latitudes = self._series["latitude"][1]
-        step = next((10.0**-n for n in (3, 4, 5) if np.allclose(latitudes.round(n), latitudes, 0, 1e-9)), 0)
-        rounding = step * _METRES_PER_DEGREE / math.sqrt(12)
-        self._position_error = math.hypot(GPS_ERROR, rounding) if rounding > 1 else None
+        degrees = np.concatenate([self._series[name][1] for name in ("longitude", "latitude")])
+        rounded = np.allclose(degrees.round(4), degrees, rtol=0, atol=1e-9)
+        self._position_error = math.hypot(GPS_ERROR, _ROUNDING_ERROR) if rounded else None
 
     def __len__(self) -> int:
         """The number of subtitles with a position."""
