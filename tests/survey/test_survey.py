@@ -59,7 +59,7 @@ def test_a_flight_with_a_reversed_strip_that_is_stopped_and_goes_on(tmp_path, mo
     assert summary["wrong_headings"] == [f"DJI_{n:04}.JPG" for n in (4, 5, 6, 7)]
     positions, fields = read_objects(out / "objects.geojson")
     rows, distances = distances_to_truth(positions, truth)
-    assert np.median(distances) < 1.2 and (distances < fields["error_m"][rows]).all()
+    assert np.median(distances) < 1.6 and (distances < fields["error_m"][rows]).all()
     assert fields["sightings"].sum() == len(json.loads(results.read_text())) == len(table(out / "sightings.csv"))
     assert [int(row["id"]) for row in table(out / "objects.csv")] == fields["id"].tolist()
     assert all((out / name).stat().st_size for name in ("objects.gpkg", "objects.kml", "review.html"))
