@@ -9,24 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import Image
 from PIL.ExifTags import GPS, IFD, Base
 
 from sora_det.common.errors import UserError
 from sora_det.common.reading import open_file
 from sora_det.media.image_headers import Header, read_header
+from sora_det.media.pillow_files import open_with_pillow
 
 MIN_HEIGHT = 1.0
 """Metres. A lower height is that of a drone on the ground or below its take-off point, and says nothing."""
 MIN_DEPRESSION = 5.0
 """Degrees below the horizon. A flatter ray has no position: one degree of error moves it by a quarter of its range."""
 
-# `Image.open` would refuse the largest photos, although no pixel is decoded here.
-_OPENERS: dict[str, Any] = {
-    "JPEG": JpegImagePlugin.JpegImageFile,
-    "PNG": PngImagePlugin.PngImageFile,
-    "WebP": WebPImagePlugin.WebPImageFile,
-}
 _DAMAGED = (LookupError, OSError, SyntaxError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error)
 # Cameras write properties as attributes, and editors rewrite them as elements. Autel uses DJI's names.
 _XMP_PROPERTY = re.compile(r"""[\s<](drone(?:-dji)?|Camera):(\w{1,40})(?:\s?=\s?["']|>)([^"'<]{1,300})""")
@@ -134,7 +129,7 @@ def _read_metadata(path: str | Path) -> tuple[Header, dict[int, Any], dict[int, 
             exif.load_from_fp(file)
             packet = exif.get(Base.XMLPacket, b"")
         else:
-            info = _OPENERS[header.format](file).info
+            info = open_with_pillow(file, header.format).info
             exif.load(info.get("exif", b""))
             packet = info.get("xmp", b"")
         tags = {Base.Make: exif.get(Base.Make), **exif.get_ifd(IFD.Exif)}
