@@ -68,6 +68,11 @@ def test_resampling_scaling_and_nesting_are_as_in_gdal(mosaic):
         np.testing.assert_array_equal(open_pixels(path).whole(), np.moveaxis(file.read(), 0, 2))
 
 
+def test_a_stack_of_bands_of_several_types(mosaic):
+    mosaic.write_text(mosaic.read_text().replace('"Byte" band="2"', '"UInt16" band="2"'))
+    np.testing.assert_array_equal(open_pixels(mosaic, value_range=(0, 255)).read(0, 0, 96, 128), PICTURE)
+
+
 def test_a_vrt_that_gdal_wrote_keeps_its_mask(tmp_path):
     mask = np.tile(np.arange(128) < 64, (96, 1))
     rasterio.shutil.copy(save_raster(tmp_path / "a.tif", PICTURE, mask=mask), tmp_path / "a.vrt", driver="VRT")

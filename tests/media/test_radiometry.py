@@ -1,12 +1,16 @@
+from itertools import islice
+
 import numpy as np
 import pytest
+import rasterio
 
-from helpers.predict_cases import save_raster, scene
+from helpers.predict_cases import UTM, save_raster, scene
 from sora_det import Detector, UserError
 from sora_det.media import rasters
 from sora_det.media.images import read_image
 from sora_det.media.pixels import common_range, open_pixels
 from sora_det.media.radiometry import given_range, robust_range, to_uint8
+from sora_det.media.raster_files import RasterFile
 
 SPOILERS = {
     "glint": lambda random, count: np.full(count, 4095),
@@ -75,6 +79,19 @@ def test_a_tenth_of_outliers_costs_no_object_elsewhere(tmp_path, finder, monkeyp
     pixels[:20] = value
     found = Detector()(save_raster(tmp_path / "a.tif", pixels))
     assert sorted(found.boxes[:, 0].round()) == [16 + 40 * n for n in range(6)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_large_rasters_sample_holds_a_fire_in_its_true_share(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    height, width = random.integers(5000, 200_000, 2).tolist()
+    with rasterio.open(
+        tmp_path / "a.tif", "w", "GTiff", width, height, 1, dtype="uint16", tiled=True, sparse_ok=True, **UTM
+    ):
+        pass
+    windows = islice(RasterFile(str(tmp_path / "a.tif")).scattered_windows(), 256)
+    places = np.array([(each.row_off / height, each.col_off / width) for each in windows]) - random.uniform(0, 0.65, 2)
+    assert 0.06 < ((places >= 0) & (places < 0.1**0.5)).all(axis=1).mean() < 0.14
 
 
 def test_chips_with_the_common_range_equal_their_mosaic(tmp_path):

@@ -80,6 +80,9 @@ class Mosaic:
         if crs := parse_crs(given.findtext("SRS", ""), self._path):
             SubElement(root, "SRS").text = crs.to_wkt()
         root.extend([self._band(band) for band in given.iterfind("VRTRasterBand")])
+        if len({band.get("dataType") for band in root.iterfind("VRTRasterBand")}) > 1:  # rasterio reads one type
+            for band in root.iterfind("VRTRasterBand"):
+                band.set("dataType", "Float32")
         if (mask := given.find("MaskBand/VRTRasterBand")) is not None:
             SubElement(root, "MaskBand").append(self._band(mask))
         return root

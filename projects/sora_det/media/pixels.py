@@ -15,7 +15,7 @@ from sora_det.media.locations import is_address
 from sora_det.media.photos import Photo, header_of
 from sora_det.media.radiometry import MAX_SAMPLES, ValueRange, robust_range
 from sora_det.media.reader import PixelReader, SourceInfo
-from sora_det.media.side_files import side_files
+from sora_det.media.side_files import file_stamps
 
 __all__ = ["RGB", "PixelReader", "SourceInfo", "WindowReader", "common_range", "describe", "open_pixels"]
 
@@ -72,23 +72,21 @@ def common_range(paths: Sequence[str | os.PathLike[str]], bands: Bands = RGB) ->
 
 def content_stamp(path: str | os.PathLike[str]) -> tuple[str, ...]:
     """Texts that change when a source, its side files or a VRT's rasters do. What cannot be read adds none."""
-    location, stamps = os.fspath(path), []
-    with suppress(UserError, OSError):
-        if is_address(location):
-            from sora_det.media.remote import remote_stamp
+    if not is_address(location := os.fspath(path)):
+        return tuple(file_stamps(location, *sorted(mosaic_members(location))))
+    from sora_det.media.remote import remote_stamp
 
-            return (remote_stamp(location),)
-        for name in (location, *side_files(location), *sorted(mosaic_members(location))):
-            status = os.stat(name)
-            stamps.append(f"{status.st_size} {status.st_mtime_ns}")
-    return tuple(stamps)
+    with suppress(UserError):
+        return (remote_stamp(location),)
+    return ()
 
 
 def mosaic_members(path: str | os.PathLike[str]) -> set[str]:
     """The real paths of a VRT's rasters. Any other file has none, nor has a VRT that cannot be read."""
     with suppress(UserError):
         if header_of(Path(path)).format == "VRT":
-            from sora_det.media.mosaics import Mosaic
+            from sora_det.media.raster_files import open_raster_file
 
-            return Mosaic(Path(path)).files
+            mosaic = open_raster_file(os.fspath(path)).mosaic
+            return mosaic.files if mosaic else set()
     return set()

@@ -15,7 +15,7 @@ ValueRange = tuple[float, float]
 MAX_SAMPLES = 1 << 16
 
 _PERCENTILES = (0.5, 99.5)
-_CORE = (0.12, 0.88)  # up to 12% of a band's values, at either end, can be outliers
+_CORE = (0.15, 0.85)  # up to 15% of a band's values, at either end, can be outliers
 _GAP = 0.5  # of the width so far: values beyond a nearly empty stretch this wide are outliers
 _LONG_TAIL, _CUT_TAIL = 4.0, 1.0  # in widths of the core
 _FILL_SHARES = (0.005, 0.95)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -30,7 +31,7 @@ from sora_det.media.bands import ALPHA, RGB, is_alpha, known_name, name_bands
 from sora_det.media.locations import is_address, public_name
 from sora_det.media.photos import header_of
 from sora_det.media.reader import Masked
-from sora_det.media.side_files import AuxFile, mask_file, read_aux
+from sora_det.media.side_files import AuxFile, file_stamps, mask_file, read_aux
 
 SAVE_IN_TILES = "Save it in tiles: gdal_translate -of COG IN.tif OUT.tif"
 DRIVERS = {"TIFF": "GTiff", "JPEG 2000": "JP2OpenJPEG", "VRT": "VRT", "PNG": "PNG", "JPEG": "JPEG"}
@@ -38,6 +39,10 @@ DRIVERS = {"TIFF": "GTiff", "JPEG 2000": "JP2OpenJPEG", "VRT": "VRT", "PNG": "PN
 # Side files can name any other file or address, so GDAL is kept from them; `side_files` reads them instead.
 _SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": "NO"}
 _DIRECT_WIDTH = 1024
+_MOST_WINDOWS = 10_000
+_R2_STEPS = (0.7548776662, 0.5698402910)  # of Roberts' low-discrepancy sequence
+_KEPT_FILES, _KEPT_FROM_PIXELS = 256, 4096 * 4096
+_kept: dict[tuple[str, ...], RasterFile] = {}
 _ALPHA_TRIES, _ALPHA_BLOCKS = 256, 8
 
 
@@ -49,6 +54,19 @@ def open_with_gdal(name: str, driver: str, settings: dict[str, Any] | None = Non
         yield file
 
 
+def open_raster_file(location: str) -> RasterFile:
+    """What is learnt of a large file is kept while it is unchanged: its views are opened one by one."""
+    if is_address(location):
+        return RasterFile(location)
+    key = location, os.path.abspath(location), *file_stamps(location)
+    file = _kept.get(key) or RasterFile(location)
+    if math.prod(file.shape) > _KEPT_FROM_PIXELS:
+        if len(_kept) >= _KEPT_FILES:
+            _kept.clear()
+        _kept[key] = file
+    return file
+
+
 class RasterFile:
     """A TIFF, JPEG 2000 or VRT file, or a TIFF at an address. Nothing stays open between reads.
 
@@ -58,6 +76,7 @@ class RasterFile:
         shape: height and width, as stored.
         names: each band's. A palette and CMYK count as red, green and blue.
         dtype: of what `read` gives.
+        mosaic: what a VRT is made of.
         nodata: each stored band's value, or None.
         block: the shape of the pieces that are decoded at once.
         costly: whether reading a part of a block costs far more than copying it.
@@ -66,7 +85,7 @@ class RasterFile:
 
     def __init__(self, location: str) -> None:
         self.location, self.remote = location, is_address(location)
-        self.orientation, self._format, self._mosaic, self._settings = 1, "TIFF", None, {}
+        self.orientation, self._format, self.mosaic, self._settings = 1, "TIFF", None, {}
         aux, self._mask_file = AuxFile(), None
         if self.remote:
             from sora_det.media.remote import gdal_address
@@ -84,7 +103,7 @@ class RasterFile:
             if header.format == "VRT":
                 from sora_det.media.mosaics import Mosaic
 
-                self._mosaic = Mosaic(Path(location))
+                self.mosaic = Mosaic(Path(location))
             else:
                 aux, self._mask_file = read_aux(location), mask_file(location)
         with self.open(Window(0, 0, 0, 0)) as file:
@@ -103,9 +122,9 @@ class RasterFile:
     @contextmanager
     def open(self, window: Window | None = None, *, georeferenced: bool = False) -> Iterator[Any]:
         """The data set, of which only `window` will be read. Looking up the CRS is most of the time of opening."""
-        options = {} if georeferenced or self._mosaic else {"GEOREF_SOURCES": "NONE"}
+        options = {} if georeferenced or self.mosaic else {"GEOREF_SOURCES": "NONE"}
         try:
-            name = self._mosaic.document(window) if self._mosaic else self._name
+            name = self.mosaic.document(window) if self.mosaic else self._name
             with open_with_gdal(name, DRIVERS[self._format], self._settings, **options) as file:
                 yield file
         except UnicodeError as error:
@@ -114,7 +133,7 @@ class RasterFile:
             if self.remote:  # the error holds the whole address, with any key
                 raise self._error("is damaged, or the server stopped sending it. Try again, or download it.") from None
             cause = "is cut short or damaged" if Path(self.location).exists() else "is missing"
-            cause = "is damaged, or one of its rasters is" if self._mosaic else cause
+            cause = "is damaged, or one of its rasters is" if self.mosaic else cause
             raise self._error(f"{cause}. Replace or remove the file.") from error
 
     def read(self, places: Sequence[int], window: Window, shape: tuple[int, int] | None = None) -> Masked:
@@ -146,17 +165,20 @@ class RasterFile:
 
     def has_overviews(self) -> bool:
         """Within the file. One that names another file for them is not asked, since GDAL would open that."""
-        if self._mosaic or self._mask_file or self._inks:
+        if self.mosaic or self._mask_file or self._inks:
             return False
         with self.open() as file:
             return not file.tags(ns="OVERVIEWS") and bool(file.overviews(1))
 
     def scattered_windows(self) -> Iterator[Window]:
-        """All of the raster, block by block, in an order that is random but the same on every run."""
+        """Blocks in an order whose every start is spread evenly over the raster; all of them, unless they are many."""
         (height, width), (rows, columns) = self.shape, self.block
         rows *= max(1, (1 << 16) // (rows * columns))
-        across = math.ceil(width / columns)
-        for index in np.random.default_rng(0).permutation(math.ceil(height / rows) * across):
+        down, across = math.ceil(height / rows), math.ceil(width / columns)
+        count = min(down * across, _MOST_WINDOWS)
+        y, x = ((0.5 + np.arange(count)[:, None] * _R2_STEPS) % 1 * (down, across)).astype(np.int64).T
+        order = np.concatenate([y * across + x, np.arange(count)])
+        for index in order[np.sort(np.unique(order, return_index=True)[1])]:
             top, left = int(index) // across * rows, int(index) % across * columns
             yield Window(left, top, min(columns, width - left), min(rows, height - top))
 
@@ -178,7 +200,7 @@ class RasterFile:
         flags = () if meanings[0] == ColorInterp.cyan else file.mask_flag_enums[0]
         self._has_mask = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
         self._mask_file = None if self._has_mask else self._mask_file
-        self.block = (512, 512) if self._mosaic else _block_shape(file)
+        self.block = (512, 512) if self.mosaic else _block_shape(file)
         packed = "COMPRESSION" in structure or self._has_mask or self._most < 255 or self._inks
         if self._format == "TIFF" and not (self.remote or packed) and self.block[1] >= self.shape[1] > _DIRECT_WIDTH:
             # GDAL can read a window's bytes alone out of plain strips, but then does not notice where the file ends.

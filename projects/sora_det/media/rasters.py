@@ -21,14 +21,14 @@ from sora_det.media.block_cache import BlockCache
 from sora_det.media.georeference import Georeference, make_georeference
 from sora_det.media.photos import check_pixels, turn_upright
 from sora_det.media.radiometry import ValueRange, sample_values
-from sora_det.media.raster_files import SAVE_IN_TILES, RasterFile
+from sora_det.media.raster_files import SAVE_IN_TILES, RasterFile, open_raster_file
 from sora_det.media.reader import Masked, PixelReader, Shape
 from sora_det.media.side_files import find_georeference
 
 _SMALL_PIXELS = 4096 * 4096
 _STRIP_ROWS, _CELL_SIDE = 64, 1024
 _CACHED_WIDTH = 1024
-_SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK, _MOST_TRIES = 256, 4096, 20_000
+_SAMPLE_BLOCKS, _SAMPLES_PER_BLOCK = 256, 4096
 _WINDOW = 2048
 _OVERVIEW_ROWS = 512
 
@@ -44,7 +44,7 @@ class Raster(PixelReader):
     def __init__(
         self, path: str | Path, bands: Bands = RGB, value_range: ValueRange | None = None, *, one_pass: bool = True
     ) -> None:
-        self._file = file = RasterFile(str(path))
+        self._file = file = open_raster_file(str(path))
         shape = (file.shape[1], file.shape[0]) if file.orientation > 4 else file.shape
         super().__init__(path if file.remote else Path(path), shape, file.names, file.dtype, bands, value_range)
         self._only_whole = file.orientation != 1
@@ -73,7 +73,7 @@ class Raster(PixelReader):
             return sample_values(*self._file.read(self._places, self._all), count)
         samples, blocks = [], min(_SAMPLE_BLOCKS, count // 64 + 1, (1 << 26) // math.prod(self._file.block) + 16)
         plain = [np.empty((0, len(self._places)), self.dtype)]
-        for window, _ in zip(self._file.scattered_windows(), range(_MOST_TRIES), strict=False):
+        for window in self._file.scattered_windows():
             values, valid = self._file.read(self._places, window)
             if valid is None or valid.any():
                 flat = values.min() == values.max()  # fill, or a ground that says nothing of the range

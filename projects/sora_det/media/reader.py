@@ -9,7 +9,6 @@ import os
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise, product
 from pathlib import Path
@@ -21,6 +20,7 @@ from sora_det.common.errors import UserError
 from sora_det.media.bands import ALPHA, Bands, choose_bands
 from sora_det.media.locations import public_name
 from sora_det.media.radiometry import MAX_SAMPLES, GivenRange, ValueRange, robust_range, shows_nothing, to_uint8
+from sora_det.media.side_files import file_stamps
 
 if TYPE_CHECKING:
     from sora_det.media.georeference import Georeference
@@ -270,10 +270,8 @@ class PixelReader(ABC):
     @cached_property
     def _version(self) -> Hashable:
         """Tells this file, in its present state, and these bands of it from any other."""
-        with suppress(OSError, ValueError):
-            status = os.stat(self.path)
-            return os.path.abspath(self.path), status.st_size, status.st_mtime_ns, tuple(self._places), len(self.bands)
-        return object()
+        stamps = file_stamps(self.path)
+        return (os.path.abspath(self.path), *stamps, *self._places, len(self.bands)) if stamps else object()
 
     def _recent_whole(self) -> Masked:
         """Files that decode only whole are kept for a while, for all their readers, so that holding many is cheap."""

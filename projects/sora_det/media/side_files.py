@@ -10,7 +10,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,10 +60,14 @@ def read_aux(path: str | Path) -> AuxFile:
         return aux
 
 
-def side_files(path: str | Path) -> list[str]:
-    """Those that exist and are read."""
-    stem = os.path.splitext(path)[0]
-    return [*filter(None, (_beside(str(path), ".aux.xml"), mask_file(path), _world_name(path), _beside(stem, ".prj")))]
+def file_stamps(path: str | Path, *others: str) -> list[str]:
+    """The size and time of a file, of its side files and of any `others`, as far as they exist."""
+    stamps, prj = [], _beside(os.path.splitext(path)[0], ".prj")
+    for name in filter(None, (path, _beside(str(path), ".aux.xml"), mask_file(path), _world_name(path), prj, *others)):
+        with suppress(OSError, ValueError):
+            status = os.stat(name)
+            stamps.append(f"{status.st_size} {status.st_mtime_ns}")
+    return stamps
 
 
 def mask_file(path: str | Path) -> str | None:
