@@ -1,17 +1,16 @@
-"""`sora-det test` and tools/test.py."""
+"""`sora-det test`."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sora_det.cli.detector_options import add_detector_options, add_runtime, detector_options
-from sora_det.cli.options import add_data, add_json, add_runner_options, cfg_options, data_options, data_paths
+from sora_det.cli.options import add_data, add_json, data_options, data_paths
 from sora_det.cli.score import add_protocol
 
 if TYPE_CHECKING:
@@ -35,31 +34,6 @@ def run(args: argparse.Namespace) -> None:
         args.weights, data_paths(args) or [], data_options=data_options(args), runtime=args.runtime, **shared(args)
     )
     show(scores, args)
-
-
-def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
-    """MMDetection's usual arguments, and ours."""
-    parser.add_argument("config", metavar="CONFIG", help="a config file, or a name such as sora_det_visdrone")
-    parser.add_argument("checkpoint", metavar="WEIGHTS", nargs="?", help="default: the bundled ones")
-    parser.add_argument("--data", metavar="DATA", help="a data set as it is shipped (default: the config's)")
-    parser.add_argument("--work-dir", metavar="D", help="for the results and the report (default: runs/test)")
-    parser.add_argument("--out", metavar="FILE", help="also write the predictions to this .json file")
-    add_shared(parser, tile=None)
-    add_runner_options(parser)
-
-
-def run_with_runner(args: argparse.Namespace) -> None:
-    from sora_det.workflows.runner_test import test_with_runner
-
-    scores = test_with_runner(
-        *(args.config, args.checkpoint, args.data),
-        work_dir=args.work_dir,
-        launcher=args.launcher,
-        cfg_options=cfg_options(args),
-        **shared(args),
-    )
-    if int(os.environ.get("RANK", 0)) == 0:
-        show(scores, args)
 
 
 def add_shared(parser: argparse.ArgumentParser, tile: str | None = "auto") -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +54,7 @@ def write_report(
     }
     if split is not None and detections:
         page |= _scored_sections(split, detections, scores) if scores else _unscored_sections(split, detections)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = environment.get_template("report.html").render(
+    html = _template().render(
         page,
         version=__version__,
         cell=cell,
@@ -72,6 +66,18 @@ def write_report(
     )
     write_file(path, html.encode(errors="replace"))  # a file's name need not be valid Unicode
     return Path(path)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html")
 
 
 def _run_facts(split: Split | None, history: Sequence[Mapping[str, Any]]) -> dict[str, str]:

@@ -82,7 +82,7 @@ def test(
     folder = output_folder(out)
     detector = Detector.for_scoring(members, **{"max_detections": detection_limit(chosen, protocol), **options})
     if options.get("classes") is not None:
-        chosen = _only_classes(chosen, options["classes"])
+        chosen = only_classes(chosen, options["classes"])
 
     detections = list(progress(detect_split(detector, chosen), "Detecting", total=len(chosen)))
     _log_scales(detections)
@@ -169,10 +169,13 @@ def _above(detections: Sequence[Detections], thresholds: np.ndarray) -> list[Det
     return [each[each.scores > thresholds[each.labels]] for each in detections]
 
 
-def _only_classes(split: Split, names: str | Sequence[str]) -> Split:
+def only_classes(split: Split, names: str | Sequence[str]) -> Split:
     """The split with the other classes' rows taken out of scoring."""
     wanted = class_places([names] if isinstance(names, str) else list(names), split.classes)
     return replace(split, labels=np.where(np.isin(split.labels, wanted), split.labels, NO_CLASS))
+
+
+_only_classes = only_classes
 
 
 def _threshold_notes(members: Sequence[Model], split: Split) -> list[str]:
