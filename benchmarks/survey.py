@@ -3,6 +3,7 @@
     python benchmarks/survey.py accuracy ORTHO.tif...   # flights rendered over real orthomosaics
     python benchmarks/survey.py speed PHOTOS RESULTS    # CPU time per photo of a real flight
     python benchmarks/survey.py growth 300 1200 5000    # time and memory by the number of photos
+    python benchmarks/survey.py page PHOTO              # review.html with 10,000 objects, in Chromium
 
 `accuracy` puts herds of objects 2 m apart on the ground, and gives their boxes as `--results`, so it measures no
 detector. `growth` makes up the tie points, so it leaves out finding and matching features, which is a fixed cost for
@@ -14,10 +15,12 @@ from __future__ import annotations
 import argparse
 import csv
 import resource
+import shutil
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -25,16 +28,19 @@ import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from sora_det.common.names import aligned
+from sora_det.geometry.detections import Detections
 from sora_det.inference.sources import find_sources
 from sora_det.media.camera import read_camera
+from sora_det.media.images import read_image
 from sora_det.media.pixels import open_pixels
 from sora_det.media.placing import StandIns, place_boxes
 from sora_det.survey.flight import survey_views
 from sora_det.survey.results import read_boxes
+from sora_det.survey.review import Picture, ReviewObjects, review_page
 from sora_det.workflows import survey as workflow
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from helpers.flights import Flight, herds, read_objects, to_metres
+from helpers.flights import Flight, herds, read_objects, to_degrees, to_metres
 
 CASES = {
     "errors drawn per photo": {},
@@ -186,10 +192,47 @@ def growth(args: argparse.Namespace) -> None:
     print("\n".join(aligned(rows, 3)))
 
 
+def page(args: argparse.Namespace) -> None:
+    from playwright.sync_api import sync_playwright
+
+    rng, image, count = np.random.default_rng(0), read_image(args.photo), 10_000
+    corners = rng.uniform(0, np.array(image.shape[1::-1]) - 40, (count, 2))
+    detections = Detections(
+        np.hstack([corners, corners + 40]), rng.random(count), rng.integers(0, 3, count), tuple("abc")
+    )
+    pictures = [
+        Picture(f"{view}.jpg", Path(args.photo), image.shape[:2], detections, lambda: image) for view in range(3)
+    ]
+    places = to_degrees(corners / 10), np.full(count, 3.0)
+    objects = ReviewObjects(np.tile(np.arange(count), 3), detections.labels, detections.scores, *places)
+    pictures[0] = replace(pictures[0], positions=places[0])
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as driver:
+        path, start = Path(scratch, "review.html"), time.process_time()
+        path.write_bytes(b"".join(review_page(pictures, "many", objects)))
+        print(f"Written in {time.process_time() - start:.1f} s: {path.stat().st_size / 1e6:.0f} MB.")
+        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+        tab = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page(offline=True)
+        session = tab.context.new_cdp_session(tab)
+        session.send("Performance.enable")
+
+        def seconds() -> float:
+            tab.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+            return next(
+                m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "ThreadTime"
+            )
+
+        tab.goto(path.as_uri(), timeout=0)
+        opened = seconds()
+        for key in "ar" * 10:
+            tab.keyboard.press(key)
+            now = seconds()
+        print(f"The page's main thread: {opened:.1f} s to open, {(now - opened) * 50:.0f} ms for each decision.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    parts = {run: commands.add_parser(run.__name__) for run in (accuracy, speed, growth)}
+    parts = {run: commands.add_parser(run.__name__) for run in (accuracy, speed, growth, page)}
     for run, part in parts.items():
         part.set_defaults(run=run)
     parts[accuracy].add_argument("orthomosaics", nargs="+", type=Path, help="each at least 100 m across")
@@ -198,6 +241,7 @@ def main() -> None:
     parts[speed].add_argument("photos")
     parts[speed].add_argument("results")
     parts[growth].add_argument("photos", nargs="+", type=int)
+    parts[page].add_argument("photo")
     args = parser.parse_args()
     cv2.setNumThreads(1)
     args.run(args)

@@ -64,6 +64,13 @@ def test_a_dem_and_exact_metadata_give_exact_positions(tmp_path):
     assert np.median(distances) < 0.2
 
 
+@pytest.mark.parametrize("takeoff", [-20, 50])
+def test_a_height_that_is_plainly_wrong(takeoff):
+    survey, truth, distances = fly(6, stand_ins=StandIns(takeoff=takeoff), height_error=0.02)
+    assert_each_object_once(survey, truth)
+    assert np.median(distances) < 1.5
+
+
 def test_false_ties_do_no_harm():
     def spoil(ties):
         for each in ties.values():

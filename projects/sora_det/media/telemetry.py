@@ -103,7 +103,7 @@ def read_telemetry(video: str | Path) -> Telemetry | None:
 
 def read_srt(path: str | Path) -> Telemetry:
     """The telemetry is empty if the subtitles hold no position."""
-    text = read_file(path, MAX_TELEMETRY_BYTES).decode(errors="replace")
+    text = read_file(path, MAX_TELEMETRY_BYTES).decode(errors="replace").replace("\xa0", " ")
     _, *parts = _CUE.split(text)
     if not parts and text.strip("\ufeff\r\n "):
         raise UserError(f"{path}: holds no subtitles in UTF-8. Restore the drone's own file, or remove this one.")

@@ -10,23 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import breadth_first_order, connected_components, minimum_spanning_tree
 from scipy.sparse.linalg import splu
 
 from sora_det.media.camera import Camera
-from sora_det.media.placing import GPS_ERROR, HEADING_ERROR, SHARED_HEADING_ERROR, metadata_errors
-from sora_det.media.poses import EAST, NORTH, POSE_SIZE, TURN, Poses
+from sora_det.media.placing import metadata_errors
+from sora_det.media.poses import EAST, NORTH, POSE_SIZE, TURN, UP, Poses
 from sora_det.media.terrain import Terrain
 from sora_det.survey.features import MAX_TIES, MIN_TIES, SIDE, level_points
+from sora_det.survey.links import WRONG_HEADING, Links, first_headings, height_factor, wrapped
 from sora_det.survey.pairs import Ties
 
-WRONG_HEADING = math.radians(30)
-"""A recorded heading that is further than this from what the pictures show is taken as wrong, and has no weight."""
 SAMPLES = 64
 
 _TIE_ERROR = 1.0
@@ -49,6 +45,7 @@ class Alignment:
         shared_error: The standard deviation along each axis, in metres, of a shift of the whole flight.
         aligned: bool `(P,)`: whether a photo is tied to another.
         turns: `(P,)`: radians anticlockwise from the recorded heading.
+        height_factor: What the recorded heights were multiplied by, if they were plainly wrong; else 1.
         surface: `(T, 3)`: the tie points whose elevation the rays tell.
     """
 
@@ -57,39 +54,17 @@ class Alignment:
     shared_error: float
     aligned: np.ndarray
     turns: np.ndarray
+    height_factor: float
     surface: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class _Links:
-    """The ties of Q pairs, padded to `MAX_TIES` each by repeats that are not `real`."""
-
-    photos: np.ndarray
-    pixels: np.ndarray
-    real: np.ndarray
-
-    @classmethod
-    def of(cls, ties: Ties) -> _Links:
-        pixels = np.array([np.resize(each, (MAX_TIES, 2, 2)) for each in ties.values()]).reshape(-1, MAX_TIES, 2, 2)
-        real = np.arange(MAX_TIES) < np.array([len(each) for each in ties.values()])[:, None]
-        return cls(np.array(list(ties), np.int64).reshape(-1, 2), pixels, real)
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def __getitem__(self, keep: np.ndarray | slice) -> _Links:
-        return _Links(self.photos[keep], self.pixels[keep], self.real[keep])
-
-    def end(self, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """The photo and the pixel of every tie at one end."""
-        return np.repeat(self.photos[:, end], MAX_TIES), self.pixels[:, :, end].reshape(-1, 2)
 
 
 def adjust(cameras: Sequence[Camera], recorded: Poses, ties: Ties, terrain: Terrain) -> Alignment:
     """A photo without ties keeps its recorded pose, corrected by what the flight's photos are found to share."""
     heights = recorded.centres[:, 2] - terrain.elevation(recorded.centres)
-    links = _Links.of(ties)
-    links, turns = _first_headings(cameras, recorded, heights, links)
+    links = Links.of(ties)
+    factor = height_factor(cameras, recorded, heights, links)
+    recorded, heights = recorded.changed(np.outer(heights * (factor - 1), np.eye(POSE_SIZE)[UP])), heights * factor
+    links, turns = first_headings(cameras, recorded, heights, links)
     mapping, deviations, shared_error = _unknowns(cameras, heights)
     own_turns = np.arange(len(recorded)) * 6 + TURN
     headless = np.array([camera.yaw is None for camera in cameras]) | (np.abs(turns) > WRONG_HEADING)
@@ -129,9 +104,9 @@ def adjust(cameras: Sequence[Camera], recorded: Poses, ties: Ties, terrain: Terr
     errors = (mapping @ solver.solve(draws) / math.sqrt(SAMPLES)).reshape(-1, POSE_SIZE, SAMPLES).astype(np.float32)
     agrees = points[..., 3] > 0.5
     aligned = np.isin(np.arange(len(recorded)), links.photos[agrees.sum(axis=1) >= MIN_TIES / 2])
-    turns = _wrapped(turns + (mapping @ values)[TURN::POSE_SIZE])
+    turns = wrapped(turns + (mapping @ values)[TURN::POSE_SIZE])
     surface = points[agrees & np.isfinite(points[..., 2])][:, :3]
-    return Alignment(poses, errors, shared_error, aligned, turns, surface)
+    return Alignment(poses, errors, shared_error, aligned, turns, factor, surface)
 
 
 def _unknowns(cameras: Sequence[Camera], heights: np.ndarray) -> tuple[sparse.csr_array, np.ndarray, float]:
@@ -160,7 +135,7 @@ def _unknowns(cameras: Sequence[Camera], heights: np.ndarray) -> tuple[sparse.cs
     return mapping, np.concatenate([own[:, :6].ravel(), np.ones(mapping.shape[1] - 6 * len(cameras))]), shared_error
 
 
-def _first_elevations(poses: Poses, links: _Links, terrain: Terrain) -> np.ndarray:
+def _first_elevations(poses: Poses, links: Links, terrain: Terrain) -> np.ndarray:
     """`(Q, MAX_TIES)`: to begin with, the ground at the middle of each pair's ties."""
     middles = poses.to_ground(links.photos[:, 0], links.pixels[:, :, 0].mean(axis=1), terrain)[:, 2]
     middles = np.where(np.isnan(middles), terrain.elevation(poses.centres[links.photos[:, 0]]), middles)
@@ -168,7 +143,7 @@ def _first_elevations(poses: Poses, links: _Links, terrain: Terrain) -> np.ndarr
 
 
 def _linearise(
-    poses: Poses, links: _Links, elevations: np.ndarray, looseness: float
+    poses: Poses, links: Links, elevations: np.ndarray, looseness: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each pair's block of the normal equations and of the gradient; and `(Q, MAX_TIES, 4)`, each tie's east, north,
     elevation (NaN where its rays are too alike to tell) and weight."""
@@ -229,70 +204,3 @@ def working_pixels(poses: Poses, index: np.ndarray, points: np.ndarray) -> np.nd
     """`(N,)`: the metres that a pixel at `features.SIDE` spans at each point."""
     angles = np.maximum(poses.sizes.max(axis=1) / SIDE, 1) / poses.focal_lengths
     return np.abs(poses.depths(index, points)) * angles[index]
-
-
-def _first_headings(
-    cameras: Sequence[Camera], poses: Poses, heights: np.ndarray, links: _Links
-) -> tuple[_Links, np.ndarray]:
-    """The links that GPS bears out, and the turn of each photo from its recorded heading, found without iterating.
-
-    Ties give the turn between two photos, and so the shape of each connected group. A group is then turned as a
-    whole to fit its GPS track and its recorded headings, any of which may be wrong.
-    """
-    # Points are complex numbers here, so that a product turns and scales.
-    first, second = ((level_points(poses, *links.end(end)) @ (1, 1j)).reshape(-1, MAX_TIES) for end in (0, 1))
-    first_middle, second_middle = first.mean(axis=1), second.mean(axis=1)
-    first, second = first - first_middle[:, None], second - second_middle[:, None]
-    factors = (first * second.conj()).sum(axis=1) / (np.abs(second) ** 2).sum(axis=1)
-    a, b = links.photos.T
-    baselines, track = (first_middle - factors * second_middle) * heights[a], poses.centres[:, :2] @ (1, 1j)
-    gps_errors = np.array([camera.position_error or GPS_ERROR for camera in cameras])
-    by_pictures, by_gps = np.abs(baselines), np.abs(track[b] - track[a])
-    slack = 5 * np.hypot(gps_errors[a], gps_errors[b]) + 0.1 * heights[a] + 0.6 * np.maximum(by_pictures, by_gps)
-    sound = (np.abs(by_pictures - by_gps) < slack) & (np.abs(np.log(np.abs(factors) * heights[a] / heights[b])) < 0.8)
-    links, factors, baselines = links[sound], factors[sound], baselines[sound]
-
-    graph = sparse.csr_array((1 / links.real.sum(axis=1), tuple(links.photos.T.astype(np.int32))), (len(poses),) * 2)
-    tree, groups = minimum_spanning_tree(graph), connected_components(graph, directed=False)[1]
-    link_of = {pair: link for link, pair in enumerate(map(tuple, links.photos.tolist()))}
-    turns, places = np.zeros(len(poses)), np.zeros(len(poses), complex)
-    has_heading = np.array([camera.yaw is not None for camera in cameras])
-    for root in np.unique(groups, return_index=True)[1][np.bincount(groups) > 1]:
-        members, parents = breadth_first_order(tree, root, directed=False)
-        for photo, parent in zip(members[1:].tolist(), parents[members[1:]].tolist(), strict=True):
-            sign, link = (1, link_of[parent, photo]) if parent < photo else (-1, link_of[photo, parent])
-            turns[photo] = turns[parent] + sign * np.angle(factors[link])
-            places[photo] = places[parent] + sign * baselines[link] * np.exp(1j * turns[min(parent, photo)])
-        shape, flown = places[members] - places[members].mean(), track[members] - track[members].mean()
-        agreement = (flown * shape.conj() / np.maximum(gps_errors[members], 1) ** 2).sum()
-        turns[members] += _best_turn(agreement, turns[members[has_heading[members]]])
-    turns = _wrapped(turns)
-    _follow_strips(cameras, turns, np.isin(np.arange(len(poses)), links.photos))
-    return links, turns
-
-
-def _best_turn(agreement: complex, turns: np.ndarray) -> float:
-    """The likeliest turn of a group, given its `agreement` with GPS, and its photos' turns from their headings."""
-    candidates = np.radians(np.arange(360))
-    misses, deviation = np.abs(_wrapped(candidates[:, None] + turns)), math.hypot(HEADING_ERROR, SHARED_HEADING_ERROR)
-    right, reverse = (np.exp(-((each / deviation) ** 2) / 2) for each in (misses, math.pi - misses))
-    headings = np.log(right + 0.1 * reverse + 0.005).sum(axis=1)
-    # Headings go wrong by whole strips, so many of them weigh little more than a few.
-    likelihoods = (agreement * np.exp(-1j * candidates)).real + headings * min(1, 4 / max(len(turns), 1))
-    return float(candidates[likelihoods.argmax()])
-
-
-def _follow_strips(cameras: Sequence[Camera], turns: np.ndarray, tied: np.ndarray) -> None:
-    """Turn a photo without ties like the photo before or after it, if both record one heading and that is wrong."""
-    settled, photos = tied.copy(), list(range(len(cameras)))
-    for order in (photos, photos[::-1]):
-        for before, photo in pairwise(order):
-            yaws = cameras[before].yaw, cameras[photo].yaw
-            if settled[before] and not settled[photo] and yaws[0] is not None and yaws[1] is not None:
-                settled[photo] = abs(_wrapped(math.radians(yaws[0] - yaws[1]))) < WRONG_HEADING
-                if settled[photo] and abs(turns[before]) > WRONG_HEADING:
-                    turns[photo] = turns[before]
-
-
-def _wrapped(angles: Any) -> Any:
-    return (angles + math.pi) % (2 * math.pi) - math.pi

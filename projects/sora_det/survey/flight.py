@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from sora_det.media.camera import MIN_HEIGHT, Camera
 from sora_det.media.placing import BELOW_GROUND, DEM_REACH, StandIns, camera_centres, why_unplaced
 from sora_det.media.poses import TURN, Poses
 from sora_det.media.terrain import Dem, LocalFrame, Terrain
-from sora_det.survey.adjustment import WRONG_HEADING, Alignment, adjust
+from sora_det.survey.adjustment import Alignment, adjust
+from sora_det.survey.links import WRONG_HEADING
 from sora_det.survey.merging import find_misses, merge, vote
 from sora_det.survey.pairs import Pair, Ties, choose_pairs
 from sora_det.survey.sightings import place_sightings
@@ -27,6 +29,7 @@ _SITE_CELL = 2000.0
 _EARTH_RADIUS = 6.371e6
 _NO_HEADING = "records no heading, and its overlap with other photos does not show one. Give --heading"
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+_log = logging.getLogger("sora_det")
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +136,8 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
             continue
         site_cameras = [usable[index] for index in members]
         alignment = align(site_cameras, Poses.of(site_cameras, centres[above]), terrain, matcher(members.tolist()))
+        if alignment.height_factor != 1:
+            _log.info("The photos show %.1f times the recorded height, which was corrected.", alignment.height_factor)
         for index, outcome in zip(members, _outcomes(site_cameras, alignment, frame, terrain, site), strict=True):
             placed[index] = outcome
         oriented = np.array([not placed[index].problem for index in members])
@@ -152,11 +157,12 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
 
 
 def align(cameras: Sequence[Camera], recorded: Poses, terrain: Terrain, match: Match) -> Alignment:
-    """Match and adjust. An oblique photo that turns out to face elsewhere has other neighbours, and is tried again."""
+    """Match and adjust. A photo that turns out to show other ground has other neighbours, and is tried again."""
     pairs = choose_pairs(recorded, terrain)
     ties = match(recorded, pairs)
     alignment = adjust(cameras, recorded, ties, terrain)
     turned = (np.abs(alignment.turns) > WRONG_HEADING) & (-recorded.rotations[:, 2, 2] < 0.94)
+    turned |= alignment.height_factor > 1
     if turned.any():
         untried = set(choose_pairs(alignment.poses, terrain)) - set(pairs)
         if more := match(recorded, sorted(pair for pair in untried if turned[list(pair)].any())):

@@ -39,8 +39,7 @@ def choose_pairs(poses: Poses, terrain: Terrain) -> list[Pair]:
     sines = np.maximum(-axes[:, 2], 0.5)
     targets = poses.centres[:, :2] + axes[:, :2] * (heights / sines)[:, None]
     radii = np.hypot(*poses.sizes.T) / 2 / poses.focal_lengths * heights / sines
-    follows = np.flatnonzero(np.hypot(*np.diff(poses.centres[:, :2], axis=0).T) < radii[1:] + radii[:-1])
-    pairs = {(photo, photo + 1) for photo in follows.tolist()} | _nearest_by_direction(targets, radii)
+    pairs = {(photo, photo + 1) for photo in range(len(poses) - 1)} | _nearest_by_direction(targets, radii)
     if (sines < 0.94).any():
         pairs |= _nearest_by_direction(poses.centres[:, :2], radii)
     return sorted(pairs)

@@ -64,7 +64,12 @@ def survey(
     stand_ins, folder = stand_ins or StandIns(), ResultsFolder(out)
     found, errors = find_sources([sources] if isinstance(sources, Location) else sources)
     found = [source for source in found if not _is_product(source, folder)]
-    _check(found, errors, results, weights, every, stand_ins)
+    given = [name for name, value in {"weights": weights, **detector_options}.items() if value and value != "auto"]
+    if results is not None and given:
+        raise UserError(
+            f"--results stands in for detection, so its option `{given[0]}` would do nothing. Leave one out."
+        )
+    _check(found, errors, results is None, every, stand_ins)
     boxes: Sequence[SourceBoxes | None]
     announced: list[str] = []
     if results is None:
@@ -115,8 +120,7 @@ def _is_product(source: Source, folder: ResultsFolder) -> bool:
 def _check(
     sources: Sequence[Source],
     problems: list[str],
-    results: Location | None,
-    weights: Any,
+    detects: bool,
     every: int,
     stand_ins: StandIns,
 ) -> None:
@@ -125,19 +129,16 @@ def _check(
         raise UserError("\n".join(problems) or "There is nothing to survey. Name a flight's photos, or their folder.")
     if address := next((source.location for source in sources if is_address(source.location)), None):
         raise UserError(f"{public_name(address)}: is not a file. Survey the files from the drone's card.")
-    if results is not None and weights:
-        raise UserError("--results stands in for detection, so --weights would do nothing. Leave out one of them.")
     has_video = any(source.is_video for source in sources)
     if every < 1 or (every > 1 and not has_video):
         raise UserError(f"--every is {every}. It is for video, and takes a whole number above 0.")
-    if has_video and results is None:
+    if has_video and detects:
         check_tracker()
-    if not has_video and results is None:
+    if not has_video and detects:
         cameras = (read_camera(source.location) for source in sources)
-        if all(why_unplaced(camera and stand_ins.fill(camera), stand_ins, needs_heading=False) for camera in cameras):
-            camera = read_camera(sources[0].location)
-            problem = why_unplaced(camera and stand_ins.fill(camera), stand_ins, needs_heading=False)
-            _log.warning("No photo can be placed, so none will be merged. %s: %s.", sources[0].file_name, problem)
+        reasons = (why_unplaced(each and stand_ins.fill(each), stand_ins, needs_heading=False) for each in cameras)
+        if (first := next(reasons)) and all(reasons):
+            _log.warning("No photo can be placed, so none will be merged. %s: %s.", sources[0].file_name, first)
 
 
 def _detect(
