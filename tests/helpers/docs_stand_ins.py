@@ -15,11 +15,13 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from helpers.dataset_cases import make_scenes, write, write_coco, write_visdrone, write_yolo
 from helpers.deploy_cases import scene, write_weights
 from helpers.docs_pages import ROOT
+from helpers.flights import Flight, texture
 from helpers.predict_cases import save_photo, save_raster, save_video
 from helpers.training_cases import ARCHITECTURE as NARROW
 from helpers.zoo_cases import NARROW_BASELINES, network_of
@@ -127,7 +129,14 @@ def scored(path):
     score_results(visdrone(Path("data", "VisDrone")), "rival.json", out=path)
 
 
+def card(path):
+    """Three photos of a flight, and a `results.json` for them."""
+    rng = np.random.default_rng(0)
+    Flight(strips=1, per_strip=3).plan(rng).write(rng, path, texture(rng), 0.2, np.zeros((1, 2)))
+
+
 STAND_INS = {
+    "card/": card,
     "DATA": visdrone,
     "my_data": own_data,
     "instances_val.json": lambda path: write_coco(VAL, Path("unused"), path),
