@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/sora-det demo $(if $(SOURCE),"$$SOURCE")
@@ -16,6 +16,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing, so that it needs no network. Without .venv it uses $(PYTHON).
+gpu-check: CHECKER = $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	SORA_DET_NEEDS_GPU=1 $(CHECKER) -m pytest -q -rs tests/gpu
+	$(CHECKER) benchmarks/run.py gpu
 
 install: $(VENV)/.installed
 

@@ -20,8 +20,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "conversions"
 
 
-def test_a_long_job_converts_and_the_cache_follows_the_weights(narrow_weights, tmp_path, cache, monkeypatch):
-    weights = shutil.copy(narrow_weights, tmp_path / "w.safetensors")
+def test_a_long_job_converts_and_the_cache_follows_the_weights(thin_weights, tmp_path, cache, monkeypatch):
+    weights = shutil.copy(thin_weights, tmp_path / "w.safetensors")
     photos = [save_photo(tmp_path / f"{seed}.jpg", scene(seed=seed)) for seed in range(2)]
     options = {"weights": weights, "device": "cpu", "precision": "float32", "conf": 0.02, "drawings": False}
     predict.predict(photos, out=tmp_path / "short", **options)
@@ -45,10 +45,10 @@ def test_a_long_job_converts_and_the_cache_follows_the_weights(narrow_weights, t
     assert conversions.fastest(weights, "cpu", None, 1) == weights
 
 
-def test_a_named_runtime_converts_at_once_and_old_conversions_go(narrow_weights, cache, monkeypatch):
+def test_a_named_runtime_converts_at_once_and_old_conversions_go(thin_weights, cache, monkeypatch):
     (cache / "old").mkdir(parents=True)
     monkeypatch.setattr(conversions, "KEPT_CONVERSIONS", 1)
-    assert conversions.for_runtime(narrow_weights, "onnxruntime").path == narrow_weights
+    assert conversions.for_runtime(thin_weights, "onnxruntime").path == thin_weights
     assert [file.name for folder in cache.iterdir() for file in folder.iterdir()] == ["model.onnx"]
     assert not (cache / "old").exists()
 

@@ -6,7 +6,16 @@ import onnx
 import pytest
 import torch
 
-from helpers.deploy_cases import NARROW_SPEC, SIZE, assert_alike, assert_found, crowd_weights, scene, write_weights
+from helpers.deploy_cases import (
+    NARROW_SPEC,
+    SIZE,
+    THIN,
+    assert_alike,
+    assert_found,
+    crowd_weights,
+    scene,
+    write_weights,
+)
 from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
@@ -14,9 +23,11 @@ from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy import exporter, graph, operators
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.geometry.resize import fitted_shape, to_canvas
-from sora_det.inference.runtimes import graph_runtime as exported_runtime
+from sora_det.inference.runtimes import graph_runtime
 from sora_det.inference.runtimes.onnx_runtime import open_session
-from sora_det.weights.spec import ModelSpec, Preprocessing
+from sora_det.inference.scale import ScaleRule, SourceFacts
+from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
+from sora_det.workflows import export as workflow
 from sora_det.workflows.export import export
 
 EXACT = {"precision": "float32", "scoring": True}
@@ -47,7 +58,7 @@ def test_openvinos_default_precision_does_not_move_pixels_or_boxes(tmp_path):
     np.testing.assert_allclose(cells, cells.round(), atol=0.1 / (4 * 7))
     with pytest.raises(RuntimeError, match="shape"):
         run_alone(path, scene()[None])
-    assert Detector(path)(scene()).names == ["car"] * 500
+    assert Detector(path)(scene()).names == ["car"] * 768
 
 
 def test_the_graph_resizes_as_opencv_does(exports):
@@ -71,29 +82,30 @@ def test_the_graph_resizes_as_opencv_does(exports):
 @pytest.mark.parametrize("to", ["onnx", "tensorrt"])
 def test_hundreds_of_one_class_survive_a_static_export(tmp_path, to, capsys):
     weights, path = crowd_weights(tmp_path / "w.safetensors"), tmp_path / "m.onnx"
-    assert main(["export", str(weights), "--to", to, "--out", str(path), "--static", "256x192", "--json"]) == 0
+    rows = ["--max-detections", "700"] if to == "onnx" else []
+    assert main(["export", str(weights), "--to", to, "--out", str(path), "--static", "256x192", "--json", *rows]) == 0
     assert json.loads(capsys.readouterr().out)["path"] == str(path)
     image = scene((192, 256))
     _, scores, labels = run_alone(path, image[None])
-    assert ((scores > 0.5) & (labels == 0)).sum() == 500
+    assert ((scores > 0.5) & (labels == 0)).sum() == (700 if rows else 500)
     with pytest.raises(Exception, match=r"(?i)dimension|shape"):
         run_alone(path, scene()[None])
-    assert Detector(path, runtime="onnxruntime")(scene()).names == ["car"] * 500
+    assert Detector(path, runtime="onnxruntime")(scene()).names == ["car"] * 768
 
 
-def test_without_nms_the_graph_ends_at_the_candidates(narrow_weights, tmp_path):
-    path = export(narrow_weights, "onnx", tmp_path / "m.onnx", nms=False, size=64, frame=(48, 64), batch=2).path
+def test_without_nms_the_graph_ends_at_the_candidates(thin_weights, tmp_path):
+    path = export(thin_weights, "onnx", tmp_path / "m.onnx", nms=False, size=64, frame=(48, 64), batch=2).path
     assert "NonMaxSuppression" not in {node.op_type for node in onnx.load(path).graph.node}
     _, scores, _ = run_alone(path, np.stack([scene((48, 64))] * 2))
     assert scores.shape == (2, 10_000)
     assert 500 < (scores[0] > 0).sum() <= 3 * (16**2 + 8**2 + 4**2 + 2**2)
     assert_alike(
-        Detector(narrow_weights, size=64, **EXACT)(scene()), Detector(path, runtime="onnxruntime", **EXACT)(scene())
+        Detector(thin_weights, size=64, **EXACT)(scene()), Detector(path, runtime="onnxruntime", **EXACT)(scene())
     )
 
 
 @pytest.mark.parametrize(("to", "name"), [("tensorrt", "m.onnx"), ("openvino", "m.xml")])
-def test_yolov9_th_keeps_its_windows_at_every_size(tmp_path, to, name):
+def test_yolov9_th_keeps_its_windows_at_every_size(tmp_path, to, name, shallow_yolov9):
     spec = ModelSpec(spec_of("yolov9_th_s_visdrone").architecture, ("car",), Preprocessing(96))
     weights = write_weights(tmp_path / "w.safetensors", spec)
     path = export(weights, to, tmp_path / name).path
@@ -111,6 +123,31 @@ def test_an_rcnn_exports_to_onnx(config, tmp_path):
         export(weights, "openvino", tmp_path / "m.xml")
 
 
+@pytest.mark.parametrize(
+    ("backbone", "to", "name"),
+    [
+        ({"name": "test_resnet", "deepest": 16}, "onnx", "m.onnx"),
+        ({"name": "test_vit", "window": 64}, "openvino", "m.xml"),
+    ],
+)
+def test_a_timm_backbone_exports(tmp_path, backbone, to, name):
+    architecture = {**THIN, "backbone": {"type": "TimmBackbone", **backbone}}
+    spec = ModelSpec(architecture, NARROW_SPEC.classes, Preprocessing(96, mean=(0.5, 0.4, 0.3), std=(0.2,) * 3))
+    result = export(write_weights(tmp_path / "w.safetensors", spec), to, tmp_path / name, nms=False)
+    assert 0 < result.pixels < 0.01
+
+
+def test_another_size_multiplies_the_stored_scale_as_it_does_for_a_detector():
+    scale = Scale(frames=False, zoom=0.5, gsd=0.6, object_sides=(8,))
+    before = ModelSpec(THIN, ("tree",), Preprocessing(128, scale=scale))
+    after = workflow._changed(before, 256, None).preprocessing
+    assert after.scale.object_sides == (16,)
+    for gsd in (None, 0.15):
+        source = SourceFacts((900, 4000), gsd)
+        plans = [rule.plan(source) for rule in (ScaleRule(before.preprocessing, 256), ScaleRule(after))]
+        assert plans[0].windows == plans[1].windows
+
+
 def _shifted_fusion(network, fuse=exporter.fuse):
     fused = fuse(network)
     fused.head.cls[0][2].bias += 0.2
@@ -121,16 +158,16 @@ def _shifted_fusion(network, fuse=exporter.fuse):
     ("module", "name", "fault", "stage"),
     [
         (exporter, "fuse", _shifted_fusion, "its candidates differ"),
-        (exported_runtime, "to_canvas", lambda *given: to_canvas(*given)[:, ::-1].copy(), "SORA-DET's runtime differ"),
+        (graph_runtime, "to_canvas", lambda *given: to_canvas(*given)[:, ::-1].copy(), "SORA-DET's runtime differ"),
         (graph, "PAD_VALUE", 0, "resizes images wrongly"),
         (graph, "suppress", lambda found, n, _, *rest: operators.suppress(found, n, 0.2, *rest), "final boxes differ"),
     ],
 )
-def test_an_export_that_differs_is_not_written(narrow_weights, tmp_path, monkeypatch, module, name, fault, stage):
+def test_an_export_that_differs_is_not_written(thin_weights, tmp_path, monkeypatch, module, name, fault, stage):
     (tmp_path / "m.onnx").write_bytes(b"earlier")
     monkeypatch.setattr(module, name, fault)
     with pytest.raises(UserError, match=stage):
-        export(narrow_weights, "onnx", tmp_path / "m.onnx")
+        export(thin_weights, "onnx", tmp_path / "m.onnx")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"m.onnx": b"earlier"}
 
 
@@ -146,10 +183,10 @@ def test_an_export_that_differs_is_not_written(narrow_weights, tmp_path, monkeyp
         (["--to", "onnx", "--out", "m.onnx", "--max-drop", "1"], "is for --int8"),
     ],
 )
-def test_mistakes_get_one_message(narrow_weights, tmp_path, monkeypatch, capsys, arguments, message):
+def test_mistakes_get_one_message(thin_weights, tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.bin").write_bytes(b"mine")
-    assert main(["export", str(narrow_weights), *arguments]) == 2
+    assert main(["export", str(thin_weights), *arguments]) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["other.bin"]
 
@@ -169,11 +206,11 @@ def test_whole_number_fitting_agrees_with_the_hosts():
         assert tuple(graph.fitted(torch.tensor(shape), 640).tolist()) == fitted_shape(shape, 640)
 
 
-def test_a_full_temporary_folder_is_named(narrow_weights, tmp_path, monkeypatch):
+def test_a_full_temporary_folder_is_named(thin_weights, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("basic_ios::clear: iostream error")  # all that OpenVINO says of it
 
     monkeypatch.setattr("openvino.save_model", fail)
     with pytest.raises(UserError, match="TMPDIR"):
-        export(narrow_weights, "openvino", tmp_path / "model")
+        export(thin_weights, "openvino", tmp_path / "model")
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import msgspec
 import numpy as np
@@ -8,20 +9,27 @@ import onnx
 import pytest
 import torch
 
-from helpers.deploy_cases import NARROW_SPEC, lively_network, scene, write_weights
-from sora_det import Detector, UserError
+from helpers.deploy_cases import NARROW_SPEC, THIN, lively_network, scene, write_weights
+from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.compat.signal_stack import openvino_core
+from sora_det.deploy.calibration import calibration_images
 from sora_det.deploy.exporter import Exporter
-from sora_det.inference.runtimes.openvino_runtime import read_model
+from sora_det.inference.inputs import as_reader
+from sora_det.inference.runtimes.openvino_runtime import OpenVINORuntime, read_model
+from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
 from sora_det.workflows import export as workflow
 
 SPOILT = "backbone.stages.blocks.2.units.0.0"
+BANDS = ("red", "green", "blue", "nir")
+SPEC = ModelSpec(
+    {**THIN, "backbone": NARROW_SPEC.architecture["backbone"]}, NARROW_SPEC.classes, Preprocessing(128, bands=BANDS)
+)
 
 
 def network_with_a_spike():
     """One input of a Rep is dead, and its small kernel huge there: the float network is none the worse for it."""
-    network = lively_network(NARROW_SPEC)
+    network = lively_network(SPEC)
     norm = network.backbone.stages.blocks[2].enter.bn
     with torch.no_grad():
         norm.weight[0] = norm.bias[0] = 0
@@ -29,10 +37,18 @@ def network_with_a_spike():
     return network
 
 
+def class_logits(export, image, integer_kernels=True):
+    """Without them OpenVINO rounds as the graph says, and computes in float."""
+    model = OpenVINORuntime(export, "cpu", "float32")._model
+    model.reshape([1, *image.shape])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": integer_kernels}
+    return openvino_core().compile_model(model, "CPU", settings)(image[None])[1][0]
+
+
 @pytest.mark.parametrize("target", ["openvino", "tensorrt"])
 def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, tmp_path):
-    exporter = Exporter(network_with_a_spike(), NARROW_SPEC, target, tmp_path / "m")
-    images = [scene(seed=seed) for seed in range(4)]
+    exporter = Exporter(network_with_a_spike(), SPEC, target, tmp_path / "m", nms=False)
+    images = [scene(seed=seed, bands=4) for seed in range(2)]
     first, *later = exporter.plans(images)
     noisy = first.float_layers
     assert noisy[0] == f"{SPOILT}.conv"
@@ -51,13 +67,26 @@ def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, t
         graph = onnx.load_model_from_string(export.graph).graph
         in_float = [node.input[1].endswith(".weight") for node in graph.node if node.op_type == "Conv"]
     assert len(noisy) == sum(in_float) < len(in_float) / 10
-    before, after = (Detector(each, conf=0.001)(images[0]).scores[:100] for each in (exporter.in_float(), export))
-    np.testing.assert_allclose(after, before, rtol=0.15)
+
+    exact, rounded = class_logits(exporter.in_float(), images[0]), class_logits(export, images[0], False)
+    noise, spread = (rounded - exact).std(), exact.std(0).mean()
+    assert noise < 0.2 * spread
+    # Products that saturate, as 8-bit weights' do without VNNI, would multiply the noise.
+    assert (class_logits(export, images[0]) - exact).std() < 1.2 * noise
 
 
-def test_the_command_prints_both_scores(narrow_weights, scenes, tmp_path, capsys):
+def test_calibration_sees_tiles_of_a_large_image_at_the_trained_scale():
+    pixels = np.zeros((100, 3400, 3), np.uint8)
+    pixels[:, ::8] = 200
+    split = MagicMock(__len__=lambda _: 1, source=lambda *_: as_reader(pixels), gsd=lambda _: 0.1)
+    images = list(calibration_images(split, Preprocessing(64, scale=Scale(frames=False, zoom=1, gsd=0.2))))
+    assert [image.shape for image in images] == [(50, 64, 3)] * 2
+    assert all((image[0, :, 0] == 100).sum() == 16 for image in images)
+
+
+def test_the_command_prints_both_scores(thin_weights, scenes, tmp_path, capsys):
     arguments = ["--to", "openvino", "--out", tmp_path / "m.xml", "--int8", scenes, "--json"]
-    assert main(list(map(str, ["export", narrow_weights, *arguments]))) == 0
+    assert main(list(map(str, ["export", thin_weights, *arguments]))) == 0
     printed = json.loads(capsys.readouterr().out)
     assert main(list(map(str, ["test", tmp_path / "m.xml", "--data", scenes, "--out", tmp_path, "--json"]))) == 0
     assert json.loads(capsys.readouterr().out)["AP50"] == printed["int8"]["AP50"]
@@ -65,7 +94,7 @@ def test_the_command_prints_both_scores(narrow_weights, scenes, tmp_path, capsys
     assert b"FakeQuantize" in (tmp_path / "m.xml").read_bytes()
 
 
-def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scenes, tmp_path, monkeypatch):
+def test_more_layers_stay_in_float_until_the_loss_is_small(thin_weights, scenes, tmp_path, monkeypatch):
     counts, score = [], workflow._score
 
     def in_int8(self, _, plan):
@@ -76,12 +105,12 @@ def test_more_layers_stay_in_float_until_the_loss_is_small(narrow_weights, scene
     monkeypatch.setattr(Exporter, "check", lambda *_: (0, 0))
     points = iter([30, 20, 21, 29.5, 30, 20, 21, 25, 27, 26])
     monkeypatch.setattr(workflow, "_score", lambda *a, **k: replace(score(*a, **k), summary={"AP": next(points)}))
-    monkeypatch.setattr("sora_det.inference.runtimes.selection.find_spec", lambda name: name == "onnxruntime")
-    result = workflow.export(narrow_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
+    monkeypatch.setattr("sora_det.inference.runtimes.selection.find_spec", lambda name: name == "onnxruntime" or None)
+    result = workflow.export(thin_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
     assert counts[0] == counts[1] < counts[2] == len(result.float_layers)
     assert "AP       30.00   29.50   -0.50" in result.table()
     with pytest.raises(UserError, match=r"loses at least 3\.00 AP"):
-        workflow.export(narrow_weights, "onnx", tmp_path / "other.onnx", int8=scenes)
+        workflow.export(thin_weights, "onnx", tmp_path / "other.onnx", int8=scenes)
     assert not (tmp_path / "other.onnx").exists()
 
 

@@ -12,7 +12,7 @@ import torch
 from mmdeploy.apis import inference_model, torch2onnx
 from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
 
-from helpers.deploy_cases import NARROW_SPEC, SIZE, assert_found, crowd_weights, scene, write_weights
+from helpers.deploy_cases import SIZE, THIN, assert_found, crowd_weights, scene, write_weights
 from helpers.predict_cases import save_photo
 from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
@@ -44,12 +44,12 @@ def infer(deploy, config, files, image):
         ("cascade_rcnn_visdrone", "onnxruntime_dynamic"),
     ],
 )
-def test_each_kind_of_model_runs_under_mmdeploy_at_another_size(config, deploy, photo, tmp_path):
+def test_each_kind_of_model_runs_under_mmdeploy_at_another_size(config, deploy, photo, tmp_path, shallow_yolov9):
     spec = ModelSpec(spec_of(config, NARROW_BASELINES.get(config)).architecture, ("a", "b"), Preprocessing(SIZE))
     weights = write_weights(tmp_path / "w.safetensors", spec)
     files = convert(deploy, config, weights, photo, work_dir=tmp_path / "out")
     tall = scene((150, 70))
-    wanted = Detector(weights, precision="float32", conf=0.001)(tall)
+    wanted = Detector(weights, precision="float32", scoring=True)(tall)
     assert_found(wanted, *infer(deploy, config, files, tall[..., ::-1]))
 
 
@@ -69,31 +69,29 @@ def test_the_tool_keeps_hundreds_of_one_class(photo, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("deploy", ["tensorrt_static", "tensorrt_dynamic"])
-def test_the_tensorrt_configs_give_a_graph_within_its_limits(deploy, narrow_weights, photo, tmp_path):
+def test_the_tensorrt_configs_give_a_graph_within_its_limits(deploy, thin_weights, photo, tmp_path):
     configs = load_deploy_config(deploy), load_config("sora_det_visdrone")
-    torch2onnx(str(photo), str(tmp_path), "m.onnx", *configs, str(narrow_weights), "cuda:0")
+    torch2onnx(str(photo), str(tmp_path), "m.onnx", *configs, str(thin_weights), "cuda:0")
     model = onnx.load(tmp_path / "m.onnx")
     check_limits(model)
     assert [output.name for output in model.graph.output] == ["dets", "labels"]
 
 
-def test_two_static_models_in_one_folder_each_keep_their_own_size(narrow_weights, photo, tmp_path):
-    small = write_weights(
-        tmp_path / "small.safetensors", ModelSpec(NARROW_SPEC.architecture, ("a",), Preprocessing(64))
-    )
-    first = convert("openvino_static", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path)
+def test_two_static_models_in_one_folder_each_keep_their_own_size(thin_weights, photo, tmp_path):
+    small = write_weights(tmp_path / "small.safetensors", ModelSpec(THIN, ("a",), Preprocessing(64)))
+    first = convert("openvino_static", "sora_det_visdrone", thin_weights, photo, work_dir=tmp_path)
     second = convert("onnxruntime_static", "sora_det_visdrone", small, photo, work_dir=tmp_path)
     assert [side.dim_value for side in onnx.load(second[0]).graph.input[0].type.tensor_type.shape.dim] == [1, 3, 64, 64]
     square = scene((200, 200))
-    wanted = Detector(narrow_weights, precision="float32", conf=0.001, tile="off")(square)
+    wanted = Detector(thin_weights, precision="float32", scoring=True, tile="off")(square)
     assert_found(wanted, *infer("openvino_static", "sora_det_visdrone", first, square[..., ::-1]))
 
 
-def test_tensorrt_is_asked_for_the_models_size_and_version_10_is_refused(narrow_weights, photo, tmp_path, monkeypatch):
+def test_tensorrt_is_asked_for_the_models_size_and_version_10_is_refused(thin_weights, photo, tmp_path, monkeypatch):
     def build(_backend, _graphs, _folder, deploy, **_):
         raise InterruptedError(deploy.backend_config.model_inputs[0].input_shapes.input)
 
-    arguments = "tensorrt_static", "sora_det_visdrone", narrow_weights, photo
+    arguments = "tensorrt_static", "sora_det_visdrone", thin_weights, photo
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(UserError, match="sees 0 GPUs"):
         convert(*arguments, work_dir=tmp_path, device="cuda:0")
@@ -112,18 +110,18 @@ def test_tensorrt_is_asked_for_the_models_size_and_version_10_is_refused(narrow_
     assert [tuple(shape) for shape in stopped.value.args[0].values()] == [(1, 3, SIZE, SIZE)] * 3
 
 
-def test_a_conversion_that_differs_leaves_nothing(narrow_weights, photo, tmp_path, monkeypatch):
+def test_a_conversion_that_differs_leaves_nothing(thin_weights, photo, tmp_path, monkeypatch):
     monkeypatch.setattr("sora_det.deploy.graph.NMS_FLOOR", 0.9)
     with pytest.raises(UserError, match="differs from"):
-        convert("onnxruntime_dynamic", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path / "out")
+        convert("onnxruntime_dynamic", "sora_det_visdrone", thin_weights, photo, work_dir=tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
 
 
-def test_a_check_without_boxes_claims_no_agreement(narrow_weights, photo, tmp_path, monkeypatch, caplog):
+def test_a_check_without_boxes_claims_no_agreement(thin_weights, photo, tmp_path, monkeypatch, caplog):
     for module in ("graph", "check"):
         monkeypatch.setattr(f"sora_det.deploy.{module}.NMS_FLOOR", 1.0)
     caplog.set_level("INFO", "sora_det")
-    convert("onnxruntime_dynamic", "sora_det_visdrone", narrow_weights, photo, work_dir=tmp_path)
+    convert("onnxruntime_dynamic", "sora_det_visdrone", thin_weights, photo, work_dir=tmp_path)
     assert "checks no box" in caplog.text and "is within" not in caplog.text
 
 

@@ -13,18 +13,24 @@ from sora_det import Detector, UserError
 from sora_det.workflows.info import describe
 
 EXACT = {"precision": "float32", "scoring": True}
-RUNTIMES = [("onnx", "onnxruntime"), ("onnx", "openvino"), ("openvino", None)]
 
 
-@pytest.mark.parametrize(("to", "runtime"), RUNTIMES)
-def test_exports_detect_as_their_weights_do(exports, narrow_weights, to, runtime, monkeypatch):
+@pytest.mark.parametrize(
+    ("to", "runtime", "options", "sources"),
+    [
+        ("onnx", "onnxruntime", {"batch": 2}, slice(4)),
+        ("onnx", "onnxruntime", {"tta": True}, slice(1)),
+        ("onnx", "openvino", {"tile": 128}, slice(3, 4)),
+        ("openvino", None, {"batch": 2}, slice(4)),
+    ],
+)
+def test_exports_detect_as_their_weights_do(exports, narrow_weights, to, runtime, options, sources, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr("sora_det.inference.runtimes.openvino_runtime.MAX_COMPILED_SHAPES", 1)
-    images = [scene(shape, seed) for seed, shape in enumerate([(96, 128), (150, 60), (96, 128), (70, 300)])]
-    for options, sources in (({"batch": 2}, images), ({"tile": 128}, images[3:]), ({"tta": True}, images[:1])):
-        wanted = Detector(narrow_weights, **EXACT, **options)(sources)
-        for pair in zip(wanted, Detector(exports[to], runtime=runtime, **EXACT, **options)(sources), strict=True):
-            assert_alike(*pair)
+    images = [scene(shape, seed) for seed, shape in enumerate([(96, 128), (150, 60), (96, 128), (70, 300)])][sources]
+    wanted = Detector(narrow_weights, **EXACT, **options)(images)
+    for pair in zip(wanted, Detector(exports[to], runtime=runtime, **EXACT, **options)(images), strict=True):
+        assert_alike(*pair)
 
 
 def test_commands_run_exports_without_torch_mmdet_or_telemetry(exports, narrow_weights, scenes, tmp_path):

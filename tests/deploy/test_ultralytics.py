@@ -111,6 +111,7 @@ def test_the_commands_take_it(tmp_path, scenes, capsys):
     for command in (
         ["predict", photo, "--weights", tmp_path / "m.onnx", "--out", tmp_path / "out"],
         ["test", tmp_path / "m.onnx", "--data", scenes, "--out", tmp_path / "test"],
+        ["info", tmp_path / "m.onnx"],
         ["info", tmp_path / "m.onnx", "--json"],
     ):
         assert main(list(map(str, command))) == 0

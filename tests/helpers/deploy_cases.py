@@ -11,6 +11,12 @@ from sora_det.weights.spec import ModelSpec, Preprocessing
 
 SIZE = 128
 NARROW_SPEC = ModelSpec(ARCHITECTURE, CLASSES, Preprocessing(SIZE))
+THIN = {
+    **{part: {**ARCHITECTURE[part], "depth": 0} for part in ("backbone", "neck")},
+    "bbox_head": {"type": "DFLHead", "box_width": 16},
+}
+"""With fewer layers still, for tests of what surrounds the network: tracing and converting cost by the layer."""
+THIN_SPEC = ModelSpec(THIN, CLASSES, Preprocessing(SIZE))
 
 
 def scene(shape=(96, 128), seed=0, bands=3):
@@ -44,13 +50,13 @@ def write_weights(path, spec=NARROW_SPEC, network=None):
 
 def crowd_weights(path):
     """Every cell of the finest level holds one 4 px box of the first class, whatever the image: 768 in 128 x 96."""
-    network = lively_network(NARROW_SPEC)
+    network = lively_network(THIN_SPEC)
     for level, (box, cls) in enumerate(zip(network.head.box, network.head.cls, strict=True)):
         box[2].weight.data.zero_()
         box[2].bias.data = torch.tensor([20.0, 20.0] + [0.0] * 14).repeat(4)
         cls[2].weight.data.div_(8)
         cls[2].bias.data = torch.tensor([-20.0 if level else 2.0, -20.0, -20.0])
-    return write_weights(path, network=network)
+    return write_weights(path, THIN_SPEC, network)
 
 
 def assert_found(expected, boxes, scores, labels, share=0.98, least=20):

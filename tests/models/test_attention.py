@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sora_det.models.attention import AdaptiveSimAM, SimAM, TransformerBlock
 from sora_det.models.blocks import GCHG
@@ -76,3 +77,19 @@ def test_adaptive_simam_adds_to_its_input():
 def test_gchg_shuffles_as_pytorch_does():
     block, x = GCHG(6, 16, 4).eval(), torch.randn(2, 6, 5, 7)
     torch.testing.assert_close(block(x), block.leave(torch.cat([nn.ChannelShuffle(2)(block.squeezed(x)), x], 1)))
+
+
+def test_simams_operators_stay_within_float16():
+    """TensorRT and OpenVINO may run a whole exported graph in it, whatever the casts say."""
+    largest = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if torch.is_tensor(result := function(*args, **kwargs or {})):
+                largest.append(result.abs().max().item())
+            return result
+
+    maps = 3 * torch.randn(1, 1, 384, 384)
+    with Watch():
+        SimAM()(maps)
+    assert max(largest) < 65_504

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from helpers.training_cases import disturb, narrow_network
+from sora_det.models.backbones.pretrained import TimmBackbone
 from sora_det.models.blocks import PRepConvBlock
 from sora_det.models.fusion import fuse
 from sora_det.models.size import count_parameters
@@ -43,3 +44,22 @@ def test_other_peoples_modules_fuse_where_that_is_right(order, norms_left):
     fused = fuse(model)
     torch.testing.assert_close(fused(x), model(x), rtol=0, atol=1e-8)
     assert sum(isinstance(module, nn.BatchNorm2d) for module in fused.modules()) == norms_left
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
+def test_timms_norms_are_folded_and_their_activations_kept(name):
+    backbone, images = disturb(TimmBackbone(name)).eval(), torch.randn(1, 3, 96, 64)
+    fused = fuse(backbone)
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in fused.modules())
+    torch.testing.assert_close(fused(images), backbone(images), rtol=1e-3, atol=1e-4)
+
+
+def test_a_norm_is_kept_if_its_convolution_has_another_reader():
+    class Shortcut(nn.Sequential):
+        def forward(self, x):
+            return self[1](x := self[0](x)) + x
+
+    backbone, images = TimmBackbone("test_resnet"), torch.randn(1, 3, 64, 64)
+    stem = backbone.pretrained
+    stem.conv1, stem.bn1 = Shortcut(stem.conv1, stem.bn1), nn.Identity()
+    torch.testing.assert_close(fuse(disturb(backbone).eval())(images), backbone(images), rtol=1e-3, atol=1e-4)

@@ -1,4 +1,4 @@
-"""From a network to an `Export` in memory: traced to ONNX, converted for OpenVINO, and sealed with its description."""
+"""From a network to an `Export` in memory: traced to ONNX, converted for OpenVINO, and serialised."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def candidates_for(spec: ModelSpec, target: str) -> int:
     if spec.max_detections > MAX_TOP_K:
         raise UserError(
             f"TensorRT sorts at most {MAX_TOP_K:,} boxes, and the model keeps {spec.max_detections:,}. "
-            "Lower its max_detections."
+            "Lower --max-detections."
         )
     return MAX_TOP_K
 
@@ -92,7 +92,7 @@ def for_target(traced: Any, details: Details) -> Any:
     return openvino.Model(model.get_results()[: len(OUTPUTS)], [images], "sora_det")
 
 
-def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
+def serialise(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
     """Fix the sides that are static, add the description, and serialise. Nothing is written to `path`."""
     sides = [details.batch, *(details.frame or (None, None))]
     if details.target != "openvino":
@@ -111,12 +111,12 @@ def seal(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
     blank = secrets.token_hex(32)
     for key, value in to_metadata(spec, msgspec.structs.replace(details, tensors_sha256=blank)).items():
         model.set_rt_info(value, key)
-    graph, tensors = _serialise(model)
+    graph, tensors = _openvino_files(model)
     details = msgspec.structs.replace(details, tensors_sha256=hashlib.sha256(tensors).hexdigest())
     return Export(spec, details, path, graph.replace(blank.encode(), details.tensors_sha256.encode()), tensors)
 
 
-def _serialise(model: Any) -> tuple[bytes, bytes]:
+def _openvino_files(model: Any) -> tuple[bytes, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.xml")
         try:

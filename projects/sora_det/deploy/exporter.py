@@ -1,4 +1,4 @@
-"""One set of weights on its way to an export."""
+"""Making float and INT8 exports of one network, and checking them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
-from sora_det.deploy.converting import candidates_for, for_target, seal, trace
+from sora_det.deploy.converting import candidates_for, for_target, serialise, trace
 from sora_det.deploy.int8 import Plan, quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
@@ -62,12 +62,12 @@ class Exporter:
         self._model = for_target(self._traced, self._details)
 
     def in_float(self) -> Export:
-        return seal(self._model, self._spec, self._details, self._path)
+        return serialise(self._model, self._spec, self._details, self._path)
 
     def in_int8(self, images: Sequence[np.ndarray], plan: Plan) -> Export:
         """Calibrated on uint8 `(H, W, bands)` images of the model's size."""
         model = quantise(self._traced, self._model, self._details.target, images, plan)
-        return seal(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
+        return serialise(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
 
     def plans(self, images: Sequence[np.ndarray]) -> list[Plan]:
         """Ways to quantise, fastest first. All keep the noisy layers in float, and later ones ever more."""

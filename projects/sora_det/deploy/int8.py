@@ -1,4 +1,8 @@
-"""Quantising a graph's network with NNCF. Resizing, decoding and NMS stay in float."""
+"""Quantising a graph's network with NNCF. Resizing, decoding and NMS stay in float.
+
+Weights get 7 bits. A processor without VNNI adds two 8-bit products in 16 bits, which saturate with 8-bit weights.
+On AVX2 that doubled the error of SORA-DET's logits, where the lost bit adds a twentieth to it.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,12 @@ from sora_det.weights.exports import INPUT, LOGITS
 
 
 class Plan(NamedTuple):
-    """Attributes:
+    """One way to quantise a network.
 
-    float_layers: the network's names of the convolutions to leave alone.
-    symmetric: whether activations are rounded in a range around 0. That is faster, but SiLU's outputs are nearly
-        all positive, so it wastes half of the levels.
+    Attributes:
+        float_layers: the network's names of the convolutions to leave alone.
+        symmetric: whether activations are rounded in a range around 0. That is faster, but SiLU's outputs are nearly
+            all positive, so it wastes half of the levels.
     """
 
     float_layers: tuple[str, ...] = ()
@@ -35,6 +40,7 @@ def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray],
     allow_enum_unions()
     nncf = import_silently("nncf")
     nncf.set_log_level(logging.ERROR)
+    scope = getattr(nncf, "Scope", None) or nncf.IgnoredScope  # its name in older releases
 
     kernels = {f"detect.network.{name}.weight" for name in plan.float_layers}
     spared = [node for node in traced.graph.node if node.op_type == "Conv" and node.input[1] in kernels]
@@ -47,7 +53,8 @@ def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray],
             nncf.Dataset(images, lambda image: {INPUT: image[None]}),
             preset=nncf.QuantizationPreset.PERFORMANCE if plan.symmetric else nncf.QuantizationPreset.MIXED,
             subset_size=len(images),
-            ignored_scope=nncf.IgnoredScope(names=ignored, validate=False),
+            ignored_scope=scope(names=ignored, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
         )
     if target == "tensorrt":
         _make_signed(quantised)

@@ -30,7 +30,7 @@ from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE, fitted_shape, padd
 from sora_det.media.images import read_image
 from sora_det.models.fusion import fuse
 from sora_det.weights.files import load_weights
-from sora_det.weights.spec import ModelSpec, Preprocessing
+from sora_det.weights.spec import RGB, ModelSpec, Preprocessing
 
 _DETECTOR = "AerialDetector"
 _PREPROCESSOR = {
@@ -79,6 +79,10 @@ class AerialDetection(ObjectDetection):
             weights = load_weights(model_checkpoint)
             model = MODELS.build({"type": _DETECTOR, "classes": weights.spec.classes, **weights.spec.architecture})
             model.network, model.spec = weights.build(), weights.spec
+        if model.spec.preprocessing.bands != RGB or model.spec.preprocessing.value_range:
+            raise UserError(
+                f"{model_checkpoint}: needs other bands or values than mmdeploy's 8-bit RGB. Use `sora-det export`."
+            )
         if not model.network.fixed_shapes and get_backend(self.deploy_cfg).value != "onnxruntime":
             raise UserError(f"{model_checkpoint}: an R-CNN is exported to ONNX only. Use an onnxruntime deploy config.")
         model.network = fuse(model.network, in_place=True)

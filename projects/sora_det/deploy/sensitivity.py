@@ -18,7 +18,7 @@ MAX_NOISE = 0.1
 def layer_noise(network: Network, canvases: Iterable[np.ndarray]) -> dict[str, float]:
     """By name of each convolution of a fused network, worst first: rounding noise over signal, in its output.
 
-    Its input, and each of its filters, is rounded to 255 levels around 0. A fused Rep kernel, whose centre can
+    Its input is rounded to 8 bits around 0, and each of its filters to 7. A fused Rep kernel, whose centre can
     dwarf the rest, shows here, and so does an input whose range a few channels set. Each output channel counts
     alike, however small its values: the next layer may magnify it.
     """
@@ -26,7 +26,7 @@ def layer_noise(network: Network, canvases: Iterable[np.ndarray]) -> dict[str, f
 
     def record(name: str, conv: nn.Conv2d, inputs: tuple[Tensor], output: Tensor) -> None:
         [x] = inputs
-        weight = _round(conv.weight, conv.weight.abs().amax((1, 2, 3), keepdim=True) / 127)
+        weight = _round(conv.weight, conv.weight.abs().amax((1, 2, 3), keepdim=True) / 63)
         error = conv._conv_forward(_round(x, x.abs().max() / 127), weight, conv.bias) - output
         # The error's mean is left out: bias correction removes it.
         sums[name] = sums.get(name, 0) + torch.stack([each.var((0, 2, 3), correction=0) for each in (error, output)])

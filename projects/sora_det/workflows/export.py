@@ -9,43 +9,46 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_SIZE
 from sora_det.common.progress import progress
 from sora_det.compat.telemetry import require
 from sora_det.datasets.annotations import Split
-from sora_det.datasets.dataset import check_images, open_dataset
+from sora_det.datasets.dataset import DataOptions, check_images, open_dataset
+from sora_det.deploy.calibration import calibration_images
 from sora_det.deploy.saving import destination, save
-from sora_det.evaluation.protocols import detection_cap, score
+from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.scores import Scores
-from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape, resize
+from sora_det.geometry.resize import PAD_MULTIPLE, Shape
 from sora_det.inference.detector import MAX_BATCH, Detector
+from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.runtimes.loading import Model, load_model
 from sora_det.inference.runtimes.table import TARGETS
-from sora_det.media.images import read_image
+from sora_det.inference.splits import detect_split, detection_limit, score_split
 from sora_det.weights.exports import Export
-from sora_det.workflows.test import MIN_SCORE, check_classes
+from sora_det.weights.spec import ModelSpec
+from sora_det.workflows.test import check_classes
 
 if TYPE_CHECKING:
     from sora_det.deploy.exporter import Exporter
 
 logger = logging.getLogger("sora_det")
 
-CALIBRATION_IMAGES = 64
 MAX_DROP = 0.7
+MAX_ROWS = 10_000
 MAX_INPUT_PIXELS = 32 * 1920 * 1080
 """The check has to run one such input."""
 
 
 @dataclass(frozen=True)
 class Exported:
-    """Attributes:
+    """What `export` wrote and measured.
 
-    pixels, score: the largest differences between the float graph and the original.
-    float_scores, int8_scores: with INT8, of the original and of the export on the validation split.
-    float_layers: the convolutions that INT8 left in float.
+    Attributes:
+        pixels, score: the largest differences between the float graph and the original.
+        float_scores, int8_scores: with INT8, of the original and of the export on the validation split.
+        float_layers: the convolutions that INT8 left in float.
     """
 
     path: Path
@@ -82,7 +85,9 @@ def export(
     frame: Shape | None = None,
     batch: int | None = None,
     nms: bool = True,
+    max_detections: int | None = None,
     int8: str | Path | None = None,
+    data_options: DataOptions | None = None,
     max_drop: float = MAX_DROP,
 ) -> Exported:
     """Write `weights` (None: the bundled ones) for one of `TARGETS`. If a check fails, nothing is written.
@@ -90,17 +95,16 @@ def export(
     Args:
         size: the long side at which the export sees an image. By default the weights'.
         frame, batch: fix the input's height and width, and its number of images. By default they are free.
+        max_detections: the rows that the graph gives other programs. By default the weights' limit.
         int8: a data set. The export is calibrated on its training split and scored on its validation split.
         max_drop: the most points of the protocol's headline score that INT8 may cost.
     """
-    _check_options(to, size, frame, batch, max_drop)
+    _check_options(to, size, frame, batch, max_detections, max_drop)
     path = destination(out, to)
     original = load_model(weights)
     if isinstance(original, Export):
         raise UserError(f"{original.path}: is an export already. Give the weights that it was made from.")
-    if size is not None:
-        preprocessing = msgspec.structs.replace(original.spec.preprocessing, size=size)
-        original = replace(original, spec=msgspec.structs.replace(original.spec, preprocessing=preprocessing))
+    original = replace(original, spec=_changed(original.spec, size, max_detections))
     if (batch or 1) * max(math.prod(frame or (0,)), original.spec.preprocessing.size**2) > MAX_INPUT_PIXELS:
         raise UserError(f"The input would hold over {MAX_INPUT_PIXELS:,} pixels. Lower --batch, --static or --size.")
     network = original.build()
@@ -108,7 +112,7 @@ def export(
         if not network.fixed_shapes:
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
         require("nncf")
-        dataset = open_dataset(int8)
+        dataset = open_dataset(int8, data_options)
         train, val = dataset.for_training()
         # Where this data has the split that the weights were validated on, `val` might hold their training images.
         if (held_out := original.spec.held_out) and (own := dataset.split(None, held_out)).identify()[1] == held_out[1]:
@@ -129,28 +133,39 @@ def export(
     return result
 
 
-def _check_options(to: str, size: int | None, frame: Shape | None, batch: int | None, max_drop: float) -> None:
+def _check_options(
+    to: str, size: int | None, frame: Shape | None, batch: int | None, max_detections: int | None, max_drop: float
+) -> None:
     if to not in TARGETS:
         raise UserError(f"--to {to}: is unknown. Choose from {', '.join(TARGETS)}.")
     for name, value, least, most in (
         ("--size", size, PAD_MULTIPLE, MAX_SIZE),
         ("--batch", batch, 1, MAX_BATCH),
         *(("--static", side, PAD_MULTIPLE, MAX_SIZE) for side in frame or ()),
+        ("--max-detections", max_detections, 1, MAX_ROWS),
         ("--max-drop", max_drop, 0, 100),
     ):
         if value is not None and not least <= value <= most:
             raise UserError(f"{name}: {value} is out of range. Give a number from {least} to {most:,}.")
 
 
+def _changed(spec: ModelSpec, size: int | None, max_detections: int | None) -> ModelSpec:
+    """Another size multiplies every zoom, as `Detector(size=...)` does."""
+    change, preprocessing = msgspec.structs.replace, spec.preprocessing
+    if size is not None and (scale := preprocessing.scale):
+        factor = size / preprocessing.size
+        sides = tuple(side * factor for side in scale.object_sides)
+        scale = change(scale, zoom=scale.zoom * factor, gsd=scale.gsd and scale.gsd / factor, object_sides=sides)
+        preprocessing = change(preprocessing, scale=scale)
+    preprocessing = change(preprocessing, size=size or preprocessing.size)
+    return change(spec, preprocessing=preprocessing, max_detections=max_detections or spec.max_detections)
+
+
 def _quantise(
     exporter: Exporter, original: Model, train: Split, val: Split, max_drop: float, result: Exported
 ) -> tuple[Export, Exported]:
     """The first INT8 model that loses little enough, with as few layers in float as that allows."""
-    chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES]
-    images = []
-    for index in progress(chosen, "Reading"):
-        image = read_image(train.paths[index])
-        images.append(resize(image, fitted_shape(image.shape[:2], original.spec.preprocessing.size)))
+    images = list(progress(calibration_images(train, original.spec.preprocessing), "Reading"))
     before, drops = _score(original, val, "Scoring float"), []
     for plan in exporter.plans(images):
         layers = plan.float_layers
@@ -169,5 +184,7 @@ def _quantise(
 
 
 def _score(model: Model, split: Split, label: str, device: str | None = None) -> Scores:
-    detector = Detector(model, device=device, tile="off", conf=MIN_SCORE, max_detections=detection_cap(split))
-    return score(split, list(progress(detector.stream(split.paths), label, total=len(split))))
+    protocol = POINTS if model.spec.geometry == "point" else None
+    detector = Detector.for_scoring(model, device=device, max_detections=detection_limit(split, protocol))
+    detections = list(progress(detect_split(detector, split), label, total=len(split)))
+    return score_split(split, detections, list(map(one_per_object, detections)), detector.thresholds, protocol)

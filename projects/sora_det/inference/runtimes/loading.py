@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -16,7 +15,7 @@ from sora_det.geometry.resize import Shape
 from sora_det.inference.runtimes.selection import open_model
 from sora_det.inference.runtimes.table import RUNTIMES
 from sora_det.weights.exports import Export, export_file, load_export
-from sora_det.weights.spec import BUNDLED, ModelSpec
+from sora_det.weights.spec import ModelSpec, weights_path
 from sora_det.weights.ultralytics import refuse_pickled_model
 
 if TYPE_CHECKING:
@@ -71,18 +70,18 @@ def open_runtimes(
 
 def load_model(path: str | os.PathLike[str] | None = None) -> Model:
     """Read a weights file, a checkpoint or an exported model; by default the bundled weights."""
-    if path is not None and (file := export_file(path)):
+    path = weights_path(path)
+    if file := export_file(path):
         return load_export(file)
-    if path is not None:
-        refuse_pickled_model(Path(path).expanduser())
+    refuse_pickled_model(path)
     if find_spec("torch") is None:
         raise UserError(
-            f"{path or BUNDLED}: needs PyTorch, which is not installed. Give a model from `sora-det export`, "
+            f"{path}: needs PyTorch, which is not installed. Give a model from `sora-det export`, "
             "or install SORA-DET in full."
         )
     from sora_det.weights.files import load_weights
 
-    return load_weights(None if path is None else os.fspath(path))
+    return load_weights(path)
 
 
 def measure_model(model: Model) -> dict[str, float]:
