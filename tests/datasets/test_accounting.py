@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 
 import pytest
+from PIL import Image
 
 from helpers.dataset_cases import (
     CLASSES,
@@ -203,6 +204,17 @@ def test_label_files_as_tools_name_them(tmp_path, name):
     shutil.move(tmp_path / "images" / "a000.jpg", tmp_path / "images" / "my photo (1).jpg")
     shutil.move(tmp_path / "labels" / "a000.txt", tmp_path / "labels" / f"{name}.txt")
     assert len(open_dataset(tmp_path).split().boxes) == 3
+
+
+def test_a_vrt_is_an_image_but_no_copy_of_its_rasters(tmp_path):
+    Image.new("L", (40, 30)).save(tmp_path / "tile.tif")
+    source = '<SimpleSource><SourceFilename relativeToVRT="1">tile.tif</SourceFilename></SimpleSource>'
+    band = f'<VRTRasterBand dataType="Byte" band="1">{source}</VRTRasterBand>'
+    write(tmp_path / "map.vrt", f'<VRTDataset rasterXSize="40" rasterYSize="30">{band}</VRTDataset>')
+    labels = write(tmp_path / "tile.txt", "0 .5 .5 .1 .1")
+    assert open_dataset(tmp_path).split().paths == [str(tmp_path / "tile.tif")]
+    labels.rename(tmp_path / "map.txt")
+    assert open_dataset(tmp_path).split().paths == [str(tmp_path / "map.vrt")]
 
 
 def test_several_data_sets(tmp_path):

@@ -265,6 +265,8 @@ def test_csv_from_a_spreadsheet(tmp_path):
     assert (split.classes, split.boxes.tolist()) == (("a;b",), [[1.5, 2, 3, 4]])
     with pytest.raises(UserError, match=r"all.csv, line 2: the row has 7 values"):
         read(tmp_path, "all.csv", "image_path,xmin,ymin,xmax,ymax,label\na.jpg,1,5,2,3,4,tree")
+    with pytest.raises(UserError, match=r"all.csv, line 3: 'Total' is not an image"):
+        read(tmp_path, "all.csv", "image_path,xmin,ymin,xmax,ymax,label\na.jpg,1,2,3,4,tree\nTotal,1,2,3,4,")
 
 
 def test_dota_gsd_and_difficult(tmp_path):

@@ -16,6 +16,10 @@ from helpers.dataset_cases import (
     make_scenes,
     write,
     write_coco,
+    write_cvat,
+    write_dota,
+    write_label_studio,
+    write_labelme,
     write_visdrone,
     write_voc,
     write_yolo,
@@ -163,6 +167,31 @@ def voc_folders(root, split, scenes):
     write_voc(scenes, root / "images" / split, root / "annotations" / split)
 
 
+@layout("dota")
+def dota(root, split, scenes):
+    write_dota(scenes, root / split / "images", root / split / "labelTxt")
+
+
+@layout("voc")
+def drone_vehicle(root, split, scenes):
+    write_voc(scenes, root / split / f"{split}img", root / split / f"{split}label")
+
+
+@layout("labelme")
+def labelme(root, split, scenes):
+    write_labelme(scenes, root / split, root / split)
+
+
+@layout("cvat")
+def cvat(root, split, scenes):
+    write_cvat(scenes, root / f"task_{split}" / "images", root / f"task_{split}" / "annotations.xml")
+
+
+@layout("labelstudio")
+def label_studio(root, split, scenes):
+    write_label_studio(scenes, root / "photos", root / f"{split}.json")
+
+
 def rewrite(change, patterns=("*.txt", "*.yaml", "*.yml", "*.xml", "*.json", "*.names")):
     def apply(root):
         for path in [path for pattern in patterns for path in root.rglob(pattern)]:
@@ -211,11 +240,20 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("habit", HABITS)
+TOGETHER = [
+    ["clean"],
+    ["trailing_commas", "windows", "other_pixels", "upper_case"],
+    ["blank_lines", "old_mac", "mac_litter"],
+    ["no_last_newline"],
+]
+
+
+@pytest.mark.parametrize("habits", TOGETHER, ids="+".join)
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_layout(tmp_path, name, habit):
+def test_layout(tmp_path, name, habits):
     root = build(name, tmp_path / "test 数据 [é] labels")
-    HABITS[habit](root)
+    for habit in habits:
+        HABITS[habit](root)
     dataset = open_dataset(root)
     assert (dataset.format, dataset.split_names[:2]) == (LAYOUTS[name][0], ("train", "val"))
     assert "all" not in dataset.split_names and "test" not in dataset.split_names

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -204,17 +204,20 @@ class Dataset:
         """The split, or the held-out part of the training split, that has exactly these images."""
         if (whole := self._labelled(name)) and whole.identify()[1] == fingerprint:
             return whole
-        for train in (None, "trainval")[: 1 + bool(self._resolve("trainval"))]:
-            with suppress(UserError):
-                training = self.training_split(train)
-                parts = (
-                    lambda: self._pair(train, None, seed=0, quiet=True)[1],  # noqa: B023
-                    lambda: replace(training.subset(hold_out_singly(training, 0)), name="val"),  # noqa: B023
-                )
-                if part := next((p for draw in parts if (p := draw()).identify()[1] == fingerprint), None):
-                    logger.info("Scoring the %d of %d images that training held out.", len(part), len(training))
+        with suppress(UserError):
+            for part in self._draws():
+                if part.identify()[1] == fingerprint:
+                    logger.info("Scoring the %d images that training held out.", len(part))
                     return part
         return None
+
+    def _draws(self) -> Iterator[Split]:
+        """What training may have held out of this data."""
+        yield self._pair(None, None, seed=0, quiet=True)[1]
+        if self._resolve("trainval"):
+            yield self._pair("trainval", None, seed=0, quiet=True)[1]
+        if len(training := self.training_split(None)) > 1:
+            yield replace(training.subset(hold_out_singly(training, 0)), name="val")
 
     def training_split(self, name: str | None) -> Split:
         """The whole split that training draws on, before any of it is held out."""

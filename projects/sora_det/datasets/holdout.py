@@ -156,7 +156,9 @@ def _runs(folders: Sequence[str], names: Sequence[str], starts: Sequence[list[in
     runs = {
         (key, name): f"{key}/{place * count // len(members)}"
         for key, members in sequences.items()
-        for place, name in enumerate(sorted(members, key=lambda name: (list(map(int, _NUMBER.findall(name))), name)))
+        for place, name in enumerate(
+            sorted(members, key=lambda name: _NUMBER.sub(lambda number: number[0].zfill(20), name) + name)
+        )
     }
     return [runs[pair] for pair in zip(keys, names, strict=True)]
 

@@ -24,7 +24,7 @@ from sora_det.datasets.annotations import (
     offsets_of,
 )
 from sora_det.datasets.image_checks import header_shapes, refuse_images
-from sora_det.datasets.readers.folders import stem
+from sora_det.datasets.readers.folders import stems
 from sora_det.datasets.readers.layout import Layout, check_box_counts, distinct_classes, marks_region
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import ClassList, Format, Source
@@ -58,7 +58,9 @@ class _Piece:
     def table(self) -> Table:
         source = self.source
         if source.table:
-            return source.table.take([entry for entry in self.entries if isinstance(entry, int)])
+            records = [entry for entry in self.entries if isinstance(entry, int)]
+            whole = not source.table.header.fractions and records == list(range(len(source.images)))
+            return source.table if whole else source.table.take(records)
         return source.format.read(self.files, source.class_list)
 
     @cached_property
@@ -122,8 +124,8 @@ def _pieces(members: Members, editions: dict[Source, tuple[str, tuple[str, ...] 
         alike = source.class_list and replace(source.class_list, path="")
         key = source if source.table else (source.format, edition, alike)
         piece = pieces.setdefault(key, _Piece(source, edition, listed))
-        piece.paths += (source.images[record] or "" for record in records)
-        piece.entries += records if source.table else (source.files[record] for record in records)
+        piece.paths += filter(None, map(source.images.__getitem__, records))
+        piece.entries += records if source.table else map(source.files.__getitem__, records)
         hosts.update(dict.fromkeys(source.by_folder() if members.background else (), piece))
     for image in members.background if pieces else ():
         piece = hosts.get(image.rpartition(os.sep)[0]) or next(iter(pieces.values()))
@@ -171,7 +173,7 @@ class _SplitReader:
                 split = replace(split, image_ids=_ids_from_names(split.paths))
         if any(piece.source.format.points for piece in pieces):
             split = self._as_points(split)
-        if any(piece.source.table for piece in pieces):
+        if any(piece.source.table for piece in pieces) and len(set(split.paths)) < len(split):
             repeated = [path for path, count in Counter(split.paths).items() if count > 1]
             self.ledger.notes.add("repeated_images", "Images that are listed more than once", repeated, split=name)
         return self._without_empty(split) if split.labelled else split
@@ -191,7 +193,7 @@ class _SplitReader:
         # Without the image, the smallest size that holds the boxes is enough to score.
         for index in np.flatnonzero((shapes <= 0).any(axis=1)).tolist():
             shapes[index] = np.ceil(boxes[offsets[index] : offsets[index + 1], :1:-1].max(axis=0, initial=0)) + 1
-        ids = _ids_from_names(paths)
+        ids = _ids_from_names(paths) if not header.image_ids or None in piece.entries else [""] * len(paths)
         if own_ids := header.image_ids:
             ids = [own_ids[n] if isinstance(n, int) else other for n, other in zip(piece.entries, ids, strict=True)]
         known = None
@@ -250,15 +252,17 @@ class _SplitReader:
 
     def _as_points(self, split: Split) -> Split:
         boxes, objects = split.boxes, split.kinds == Kind.OBJECT
+        if np.count_nonzero(boxes[:, 0] == boxes[:, 2]) < POINT_SHARE * np.count_nonzero(objects):
+            return split
         points = objects & (boxes[:, 0] == boxes[:, 2]) & (boxes[:, 1] == boxes[:, 3])
         if not points.any() or points.sum() < POINT_SHARE * objects.sum():
             return split
-        strays = objects & ~points
+        strays, boxes = objects & ~points, boxes.copy()
         boxes[strays] = np.tile((boxes[strays, :2] + boxes[strays, 2:]) / 2, 2)
         paths = [split.paths[image] for image in np.unique(split.owners[strays])]
         message = "Boxes among points, read as their centres"
         self.ledger.notes.add("boxes_among_points", message, paths, count=int(strays.sum()), split=split.name)
-        return replace(split, geometry="point")
+        return replace(split, geometry="point", boxes=boxes)
 
     def _without_empty(self, split: Split) -> Split:
         """Tools also export the images that nobody has opened, which then look like images without objects."""
@@ -307,7 +311,7 @@ def _shapes(name: str, pieces: Sequence[_Piece]) -> list[np.ndarray]:
 
 def _ids_from_names(paths: list[str]) -> list[int | str]:
     """The files' stems; with their folders where the stems alone repeat."""
-    ids: list[int | str] = [stem(path) for path in paths]
+    ids: list[int | str] = list(stems(paths))
     if len(set(ids)) == len(ids):
         return ids
     start = len(os.path.join(common_folder({path.rpartition(os.sep)[0] or os.sep for path in paths}), ""))

@@ -66,7 +66,11 @@ def _read_file(path: str) -> Table:
                         raise ValueError(f"the row has {len(row)} values, and the header {columns.count}")
                     row += [""] * (columns.count - len(row))
                 images.setdefault(row[columns.image].strip(), []).append((line, row))
+        with_suffix = sum("." in image for image in images)
         for image, rows in images.items():
+            if "." not in image and 2 * with_suffix >= len(images):  # a row of totals, say
+                line = rows[0][0]
+                raise ValueError(f"{image[:40]!r} is not an image's file name")
             recorder.header.images.append(image)
             recorder.image(path)
             for line, row in rows:  # noqa: B007

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from urllib.parse import unquote
@@ -15,7 +15,9 @@ from urllib.parse import unquote
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
 from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES
+from sora_det.media.pixels import mosaic_members
 
+IMAGE_TYPES = (*sorted(IMAGE_SUFFIXES), ".vrt")
 MAX_DEPTH = 8
 MAX_FOLDERS = 50_000
 UNNAMED = "all"
@@ -91,9 +93,14 @@ def stem(path: str) -> str:
     return path.rpartition(os.sep)[2].rpartition(".")[0]
 
 
+def stems(paths: Iterable[str]) -> list[str]:
+    separator = os.sep
+    return [path[path.rfind(separator) + 1 : path.rfind(".")] for path in paths]
+
+
 def _is_file_or_broken(entry: os.DirEntry[str]) -> bool:
     """Pipes and devices are passed over. A broken link stays, to be reported."""
-    return entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry)
+    return os.path.isfile(entry) or not os.path.exists(entry)
 
 
 class Folder:
@@ -121,7 +128,7 @@ class Folder:
                         self.passed_over.append(entry.path)
                     elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
                         self.folders.append(name)
-                    elif _is_file_or_broken(entry):
+                    elif entry.is_file(follow_symlinks=False) or _is_file_or_broken(entry):
                         self._by_suffix.setdefault(name[name.rfind(".") :].lower(), []).append(entry.path)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             pass
@@ -136,11 +143,20 @@ class Folder:
 
     @cached_property
     def images(self) -> list[str]:
-        return self.files(*IMAGE_SUFFIXES)
+        """Without a VRT that is made of rasters in or below the folder: they would count twice."""
+        mosaics = self.files(".vrt")
+        inside = os.path.join(os.path.realpath(self.path), "") if mosaics else ""
+        others = [path for path in mosaics if not any(part.startswith(inside) for part in mosaic_members(path))]
+        return sorted(self.files(*IMAGE_SUFFIXES) + others)
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """All that labels may be about: the images, and any VRT."""
+        return self.files(*IMAGE_TYPES) if self.files(".vrt") else self.images
 
     @cached_property
     def image_finder(self) -> Finder:
-        return Finder(self.images)
+        return Finder(self.targets)
 
     @cached_property
     def _folded_folders(self) -> dict[str, str]:
@@ -157,25 +173,32 @@ class Finder:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
-        self._exact = self._group(map(stem, paths))
+        self._exact = self._group(stems(paths))
 
     @cached_property
-    def _folded(self) -> dict[str, list[str]]:
+    def _folded(self) -> Mapping[str, Sequence[str]]:
         return self._group(normalise_name(stem(path)) for path in self._paths)
 
     @cached_property
-    def _uploaded(self) -> dict[str, list[str]]:
+    def _uploaded(self) -> Mapping[str, Sequence[str]]:
         """Apart from the others, names with a hash: two files with different hashes are different files."""
         names = map(stem, self._paths)
         return self._group(
             "#" + _as_uploaded(n[h.end() :]) if (h := _HASH_PREFIX.match(n)) else _as_uploaded(n) for n in names
         )
 
-    def _group(self, keys: Iterable[str]) -> dict[str, list[str]]:
+    def _group(self, keys: Iterable[str]) -> Mapping[str, Sequence[str]]:
+        keys = list(keys)
+        if len(single := dict(zip(keys, zip(self._paths), strict=True))) == len(keys):
+            return single
         groups: dict[str, list[str]] = {}
         for key, path in zip(keys, self._paths, strict=True):
             groups.setdefault(key, []).append(path)
         return groups
+
+    def exact(self, names: Iterable[str]) -> list[str | None]:
+        """For each name, the only file that is spelt so; else None, for `matches` to look into."""
+        return [found[0] if found and len(found) == 1 else None for found in map(self._exact.get, names)]
 
     def matches(self, name: str) -> Sequence[str]:
         """All files that `name` may stand for."""
@@ -234,6 +257,14 @@ class Tree:
                 *(each for name in filter(is_inner_folder, top.folders) for each in self.walk(top.prefix + name)),
             ]
         return [top] if self.file else list(self.walk(self.root))
+
+    @cached_property
+    def by_words(self) -> dict[tuple[str, ...], list[Folder]]:
+        """The folders of images, by the sorted `own_words` of their paths."""
+        groups: dict[tuple[str, ...], list[Folder]] = {}
+        for folder in (folder for folder in self.folders if folder.targets):
+            groups.setdefault(tuple(sorted(own_words(folder.path))), []).append(folder)
+        return groups
 
     def files(self, folder: Folder, *suffixes: str) -> list[str]:
         """A folder's files; only the one that was given, if one was."""

@@ -6,11 +6,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import common_folder
 from sora_det.datasets.readers.folders import (
     IMAGE_FOLDER,
+    IMAGE_TYPES,
     LABEL_FOLDER,
     Folder,
     Tree,
@@ -24,7 +26,6 @@ from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.pairing import same_file
 from sora_det.datasets.readers.source import Source
 from sora_det.datasets.readers.table import Header
-from sora_det.media.images import IMAGE_SUFFIXES
 
 _POOLS = {"train": "trainval", "val": "trainval", "test-dev": "test", "test-challenge": "test"}
 _SAMPLE = 50
@@ -39,12 +40,18 @@ def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, c
         return
     names = list(map(local_name, header.images))
     lookup = _Lookup(tree, names, absolute=not chosen)
-    if len(names) <= _SAMPLE and not chosen and all(found := lookup.beside(source.folder)):  # one of many small files
-        source.images, source.found = found, True
-        return
+    # The plain cases come first, so that thousands of files do not each search thousands of folders.
+    alike = tree.by_words.get(tuple(sorted(own_words(source.path.rpartition(".")[0]))), [])
+    for place in [
+        *[each.path for each in alike if len(alike) == 1],
+        *[source.folder] * (len(names) == 1 and not chosen),
+    ]:
+        if not any("/" in name for name in names) and all(found := lookup.all_in(place)):
+            source.images, source.found = found, True
+            return
     folders = _candidates(tree, source.path, chosen)
     best, others = _best_folder(source.path, folders, lookup, names[:: len(names) // _SAMPLE + 1])
-    found = [lookup.find(best, name)[0] for name in names]
+    found = lookup.all_in(best)
     if not all(found):
         _fill_from(tree, others, best, names, found, lookup)
     source.found = any(found)
@@ -56,11 +63,16 @@ class _Lookup:
 
     def __init__(self, tree: Tree, names: Sequence[str], *, absolute: bool) -> None:
         self._tree, self._names, self._absolute = tree, names, absolute
-        self._repeats = Counter(name.rpartition("/")[2] for name in set(names))
         self._places: dict[tuple[str, str], list[tuple[Folder, int]]] = {}
 
-    def beside(self, folder: str) -> list[str | None]:
-        return [None if "/" in name else self.find(folder, name)[0] for name in self._names]
+    @cached_property
+    def _repeats(self) -> Counter[str]:
+        return Counter(name.rpartition("/")[2] for name in set(self._names))
+
+    def all_in(self, folder: str) -> list[str | None]:
+        """Most names are simply those of a folder's files."""
+        prefix, files = self._tree[folder].prefix, set(self._tree[folder].targets)
+        return [path if (path := prefix + name) in files else self.find(folder, name)[0] for name in self._names]
 
     def find(self, folder: str, name: str) -> tuple[str | None, int]:
         """The path, and how many of the name's folders it has."""
@@ -73,9 +85,9 @@ class _Lookup:
             self._places[folder, head] = [(self._tree[place], depth) for place, depth in tails if place]
         key, dot, suffix = last.rpartition(".")
         for place, depth in self._places[folder, head]:
-            if place.images and (depth or not head or self._repeats[last] == 1):
+            if place.targets and (depth or not head or self._repeats[last] == 1):
                 found = place.image_finder.find(key, dot + suffix) if dot else None
-                if not found and (dot + suffix).lower() not in IMAGE_SUFFIXES:
+                if not found and (dot + suffix).lower() not in IMAGE_TYPES:
                     found = place.image_finder.find(last)
                 if found:
                     return found, depth

@@ -11,11 +11,10 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES
-from sora_det.datasets.readers.folders import local_name
+from sora_det.datasets.readers.folders import IMAGE_TYPES, local_name
 from sora_det.datasets.readers.source import Format, UnreadFormat, each_file
 from sora_det.datasets.readers.table import Recorder, Table, cached_table, ellipse_reach, rotated_corners
 from sora_det.datasets.readers.text import read_json, read_start
-from sora_det.media.images import IMAGE_SUFFIXES
 
 _START = re.compile(r'\s*(\[\s*\{.*"(result"\s*:\s*\[|data"\s*:\s*\{|completed_by")|\{.*"from_name")', re.DOTALL)
 _SHAPES = ("rectangle", "polygon", "ellipse", "keypoint")
@@ -85,7 +84,7 @@ def _read_file(path: str) -> Table:
 
 def _image_name(data: dict[str, Any]) -> str:
     for value in (data.get("image"), *data.values()):
-        if isinstance(value, str) and local_name(value).lower().endswith(tuple(IMAGE_SUFFIXES)):
+        if isinstance(value, str) and local_name(value).lower().endswith(IMAGE_TYPES):
             return value
     raise ValueError("its data names no image")
 
@@ -93,8 +92,9 @@ def _image_name(data: dict[str, Any]) -> str:
 def _record_all(recorder: Recorder, results: list[_Result]) -> None:
     # With separate tags for shapes and labels, a shape's class is in a second result of the same id.
     separate = {each.id: each.value.labels for each in results if each.type == "labels" and each.value}
+    drawn = {each.id for each in results if each.id is not None and each.type.startswith(_SHAPES + _OTHER_SHAPES)}
     for result in results:
-        form, value = result.type.removesuffix("labels"), result.value
+        form, value = result.type.strip().lower().removesuffix("labels"), result.value
         if form == "keypoint" and result.parent is not None:
             recorder.header.remark("Keypoints of boxes, which are left out", recorder.file, problem=False)
         elif form in _SHAPES and value:
@@ -104,6 +104,8 @@ def _record_all(recorder: Recorder, results: list[_Result]) -> None:
             _record(recorder, form, names[0], value, result)
         elif form in _OTHER_SHAPES:
             recorder.skip("painted masks or lines")
+        elif value and (value.points or not math.isnan(value.x)) and result.id not in drawn:
+            recorder.skip("of another type")
 
 
 def _record(recorder: Recorder, form: str, name: str, value: _Value, result: _Result) -> None:

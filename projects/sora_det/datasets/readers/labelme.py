@@ -69,7 +69,11 @@ def _objects(recorder: Recorder, shapes: list[_Shape]) -> list[tuple[int, _Shape
 
 
 def _record(recorder: Recorder, shape: _Shape) -> None:
-    name, points, form = "" if shape.label is None else str(shape.label), shape.points, shape.shape_type or "polygon"
+    name, points, form = (
+        "" if shape.label is None else str(shape.label),
+        shape.points,
+        (shape.shape_type or "polygon").strip().lower(),
+    )
     kind = Kind.DIFFICULT if shape.difficult else Kind.OBJECT
     if len(points) < (1 if form in ("point", "points") else 2):
         raise ValueError(f"a {form} has too few points")

@@ -23,11 +23,14 @@ _NO_LABELS = re.compile(r"(readme|licen[cs]e|notes\.json$|dataset_meta\.json$)|.
 
 
 class Ledger:
-    """The files that are accounted for so far, and the notes on them."""
+    """The files that are accounted for so far, and the notes on them.
 
-    def __init__(self, tree: Tree) -> None:
+    With `chosen`, the user said which labels to use, so that others are no problem.
+    """
+
+    def __init__(self, tree: Tree, *, chosen: bool = False) -> None:
         self.notes = Notes()
-        self._tree = tree
+        self._tree, self._chosen = tree, chosen
         self._settled: list[Iterable[str | None]] = []
         self._closed = False
 
@@ -56,6 +59,8 @@ class Ledger:
 
         add = self.notes.add
         add("unused_images", "Images that no annotations go with", [i for i in folder.images if i not in settled])
+        mosaics = [path for path in left(".vrt") if path not in folder.images]
+        add("other_files", "VRT mosaics, whose rasters are taken one by one", mosaics, problem=False)
         pictures = [path for path in left(*_PICTURES) if not folder.image_finder.matches(stem(path))]
         add("unused_images", "Pictures of a type that is not read. Convert them to JPEG, PNG or TIFF", pictures)
         add("other_files", "Videos, of which only extracted frames can be used", left(*_VIDEOS), problem=False)
@@ -71,4 +76,4 @@ class Ledger:
                 why = f"Files in {known.title}, which is not read" if known else "Files that are not read as labels"
                 if suffix in LAYER_SUFFIXES[1:] and not known:
                     why = "GIS layers that are not used. To use one, give it with --labels"
-                add("unused_labels", why, files)
+                add("unused_labels", why, files, problem=not self._chosen)

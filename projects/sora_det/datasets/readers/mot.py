@@ -60,9 +60,9 @@ def _read_file(files: list[str]) -> Columns:
 
 
 def _parse_line(line: str) -> list[float]:
-    row = numbers(line.split(","))
-    if not 6 <= len(row) <= 10:
+    if not 5 <= line.count(",") <= 9:
         raise ValueError("should be frame,id,left,top,width,height,counted,class,visibility. Correct or remove it")
+    row = numbers(line.split(","))
     if len(row) == 10:  # MOT15 ends in a position in the world, and has no classes
         del row[7:]
     return row + [1.0, -1.0, 1.0][len(row) - 6 :]

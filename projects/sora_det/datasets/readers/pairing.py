@@ -9,6 +9,7 @@ from functools import cached_property
 from sora_det.common.errors import UserError
 from sora_det.datasets.readers.folders import (
     IMAGE_FOLDER,
+    IMAGE_TYPES,
     LABEL_FOLDER,
     Finder,
     Folder,
@@ -17,10 +18,10 @@ from sora_det.datasets.readers.folders import (
     own_words,
     split_word,
     stem,
+    stems,
 )
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import Source
-from sora_det.media.images import IMAGE_SUFFIXES
 
 
 class Pairing:
@@ -31,14 +32,14 @@ class Pairing:
 
     def __init__(self, tree: Tree, folders: Sequence[Folder], *, chosen: bool = False) -> None:
         self._tree = tree
-        self._folders = [folder for folder in folders if folder.images]
+        self._folders = [folder for folder in folders if folder.targets]
         self._allowed = {folder.path for folder in self._folders} if chosen else None
 
     def by_place(self, path: str, files: list[str]) -> list[str | None]:
         """Each file's image, from the likeliest place that has any: namesakes elsewhere are other photos."""
         images: list[str | None] = [None] * len(files)
         for candidates in self._places(path):
-            folders = [f for f in candidates if f.images and (self._allowed is None or f.path in self._allowed)]
+            folders = [f for f in candidates if f.targets and (self._allowed is None or f.path in self._allowed)]
             if folders and any(images := _match(files, folders)):
                 if not all(images) and (pool := self._pool(path)):
                     rest = iter(_match([f for f, image in zip(files, images, strict=True) if not image], pool))
@@ -51,7 +52,7 @@ class Pairing:
         orphans = [source for source in sources if source.format.per_image and not source.found]
         taken = {folder for source in sources if source.found for folder in source.by_folder()} if orphans else ()
         free = [folder for folder in self._folders if folder.path not in taken] if orphans else []
-        finder = Finder([image for folder in free for image in folder.images])
+        finder = Finder([image for folder in free for image in folder.targets])
         for source in orphans:
             own = own_words(source.path)
             word = split_word(source.path[len(self._tree.root) :])
@@ -102,7 +103,7 @@ class Pairing:
         if base.path == path:
             return []
         tops = [base.prefix + name for name in base.folders if IMAGE_FOLDER.search(name)]
-        folders = [folder for top in tops for folder in self._tree.walk(top) if folder.images] or [base]
+        folders = [folder for top in tops for folder in self._tree.walk(top) if folder.targets] or [base]
         return [folder for folder in folders if self._allowed is None or folder.path in self._allowed]
 
 
@@ -126,10 +127,12 @@ def settle(tree: Tree, source: Source, ledger: Ledger) -> None:
         return
     found = next(filter(None, source.images), None)
     expected = os.path.dirname(found) if found else os.path.join(base_of(source.path), "images")
+    images = list(source.images)
     for index in lost:
         file = source.files[index]
         if not found or source.format.claim(tree, tree[source.path], [file]):
-            source.images[index] = os.path.join(expected, f"{stem(file)}.jpg")
+            images[index] = os.path.join(expected, f"{stem(file)}.jpg")
+    source.images = images
 
 
 def same_file(paths: Sequence[str]) -> bool:
@@ -141,17 +144,17 @@ def same_file(paths: Sequence[str]) -> bool:
 
 
 def _match(files: list[str], folders: Sequence[Folder]) -> list[str | None]:
-    finder = folders[0].image_finder if len(folders) == 1 else Finder([i for each in folders for i in each.images])
-    images: list[str | None] = []
-    for file in files:
-        found = _matches(finder, file)
+    finder = folders[0].image_finder if len(folders) == 1 else Finder([i for each in folders for i in each.targets])
+    images = finder.exact(stems(files))
+    for index in [index for index, image in enumerate(images) if not image]:
+        found = _matches(finder, file := files[index])
         if len(found) > 1 and not same_file(found):
             apart = os.path.dirname(found[0]) != os.path.dirname(found[1])
             fix = (
                 "Give the images' folder with --data and the labels with --labels" if apart else "Rename or remove one"
             )
             raise UserError(f"{found[0]} and {found[1]}: both could be the image of {file}. {fix}.")
-        images.append(found[0] if found else None)
+        images[index] = found[0] if found else None
     return images
 
 
@@ -159,7 +162,7 @@ def _matches(finder: Finder, file: str) -> Sequence[str]:
     if found := finder.matches(name := stem(file)):
         return found
     name, suffix = os.path.splitext(name)  # as in a.jpg.txt
-    found = finder.matches(name) if suffix.lower() in IMAGE_SUFFIXES else ()
+    found = finder.matches(name) if suffix.lower() in IMAGE_TYPES else ()
     return [path for path in found if path.lower().endswith(suffix.lower())]
 
 

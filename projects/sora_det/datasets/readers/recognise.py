@@ -14,7 +14,7 @@ from sora_det.datasets.readers import visdrone, yolo
 from sora_det.datasets.readers.building import build_layout, note_remarks, unlabelled_split
 from sora_det.datasets.readers.class_lists import ClassLists
 from sora_det.datasets.readers.finding import FORMATS, claim_files, described_folders, match_images
-from sora_det.datasets.readers.folders import UNNAMED, Tree, is_inner_folder, split_word
+from sora_det.datasets.readers.folders import IMAGE_TYPES, UNNAMED, Tree, is_inner_folder, split_word
 from sora_det.datasets.readers.layout import Layout
 from sora_det.datasets.readers.ledger import ARCHIVES, LAYER_SUFFIXES, Ledger
 from sora_det.datasets.readers.rivals import without_rivals
@@ -22,7 +22,6 @@ from sora_det.datasets.readers.source import sample
 from sora_det.datasets.readers.splitting import Members, Splitter
 from sora_det.datasets.readers.unread import unread_format
 from sora_det.datasets.readers.yolo_yaml import Description, description_files, read_description
-from sora_det.media.images import IMAGE_SUFFIXES
 
 _TITLES = "VisDrone, COCO JSON, YOLO, Pascal VOC, DOTA, CVAT, Label Studio, LabelMe, MOT, CSV or a GIS layer"
 
@@ -53,7 +52,7 @@ def recognise(path: str, options: DataOptions) -> Layout:
 def _has_layers(tree: Tree, options: DataOptions) -> bool:
     """A raster that is given alone may have its layer beside it."""
     labels = tree.at(options.labels) if options.labels else tree
-    if labels.file and not labels.file.lower().endswith(tuple(IMAGE_SUFFIXES)):
+    if labels.file and not labels.file.lower().endswith(IMAGE_TYPES):
         return False
     files = (path for folder in labels.folders for path in sample(folder.files(*LAYER_SUFFIXES)))
     return any(os.path.isfile(path) and is_layer_file(path) for path in files)
@@ -63,7 +62,7 @@ def _read_layers(tree: Tree, options: DataOptions) -> Layout:
     from sora_det.datasets.gis.reader import read_gis
 
     splits, notes, files = read_gis(tree.file or tree.root, options)
-    ledger = Ledger(tree)
+    ledger = Ledger(tree, chosen=bool(options.labels))
     ledger.notes = notes
     ledger.use(files)
     readers = {name: partial(replace, split) for name, split in splits.items()}
@@ -82,7 +81,7 @@ def _read(tree: Tree, options: DataOptions, part: Tree | None = None) -> Layout 
         sources = claim_files(labels, folders if labels is tree else labels.folders, formats)
     if description and sources and not any(source.format is yolo.FORMAT for source in sources) and not tree.file:
         description = None  # it describes labels that were never converted
-    ledger = Ledger(part or tree)
+    ledger = Ledger(part or tree, chosen=bool(options.labels or options.label_format))
     if description:
         for source in (each for each in sources if each.format is not yolo.FORMAT):
             how = f"To use its {source.format.title} annotations, add --label-format {source.format.name}."
@@ -177,6 +176,10 @@ def _nothing_found(tree: Tree, options: DataOptions) -> UserError:
         fix = f"Unpack {packed[0]} first."
     elif results:
         fix = f"{results[0]} holds results; to take them as labels, give it with --labels."
+    elif strays := [
+        path for folder in tree.folders for path in tree.files(folder, ".json", ".xml", ".csv", ".txt")[:1]
+    ]:
+        fix = f"{strays[0]} is none of these, or is damaged. Give the folder that holds both images and annotations."
     else:
         fix = "Give the folder that holds both images and annotations."
     formats = f"the format {options.label_format}" if options.label_format else _TITLES

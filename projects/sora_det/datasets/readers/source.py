@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sora_det.common.errors import UserError
-from sora_det.datasets.readers.folders import LABEL_FOLDER, Folder, Tree, split_word, stem
+from sora_det.datasets.readers.folders import LABEL_FOLDER, Folder, Tree, split_word, stems
 from sora_det.datasets.readers.table import Table
 
 _FEW_FILES, _SAMPLE = 100, 20
@@ -75,6 +76,7 @@ class Source:
     table: Table | None = None
     background: list[str] = field(default_factory=list)
     class_list: ClassList | None = None
+    _folders: tuple[object, dict[str, list[int]]] = field(default=(None, {}), repr=False)
 
     @property
     def folder(self) -> str:
@@ -82,11 +84,13 @@ class Source:
 
     def by_folder(self) -> dict[str, list[int]]:
         """The records that are used, by their image's folder."""
-        records: dict[str, list[int]] = {}
-        for index, image in enumerate(self.images):
-            if image:
-                records.setdefault(image.rpartition(os.sep)[0], []).append(index)
-        return records
+        if self._folders[0] is not self.images:  # which is replaced, never changed in place
+            records: dict[str, list[int]] = defaultdict(list)
+            for index, image in enumerate(self.images):
+                if image:
+                    records[image.rpartition(os.sep)[0]].append(index)
+            self._folders = self.images, dict(records)
+        return self._folders[1]
 
 
 def each_file(test: Callable[[str], object]) -> Callable[[Tree, Folder, list[str]], list[str]]:
@@ -94,7 +98,8 @@ def each_file(test: Callable[[str], object]) -> Callable[[Tree, Folder, list[str
 
     def claim(tree: Tree, folder: Folder, files: list[str]) -> list[str]:
         if len(files) > _FEW_FILES and not any(map(test, sample(files))):
-            files = [file for file in files if _is_likely(stem(file))][:_FEW_FILES]
+            named = zip(files, stems(files), strict=True)
+            files = [file for file, name in named if not name[-5:].isdigit() and _is_likely(name)][:_FEW_FILES]
         return list(filter(test, files))
 
     return claim
@@ -110,4 +115,4 @@ def sample(files: list[str]) -> list[str]:
 
 
 def _is_likely(name: str) -> bool:
-    return not name.isdigit() and bool(LABEL_FOLDER.search(name) or "instances" in name or split_word(name))
+    return bool(LABEL_FOLDER.search(name) or "instances" in name or split_word(name))

@@ -154,14 +154,15 @@ class Splitter:
         for name in list(self._splits):
             self._set_apart(name)
 
-        owned = {image for source in everything for image in (*source.images, *source.background)}
+        owned: set[str | None] = set().union(*(each for s in everything for each in (s.images, s.background)))
         owned.update(image for members in self._splits.values() for image in members.unlabelled)
         splits: dict[str, set[str]] = defaultdict(set)
         for name, members in self._splits.items():
             for source, records in members.records.items():
                 members.background += source.background
-                for image in filter(None, map(source.images.__getitem__, records)):
-                    splits[image.rpartition(os.sep)[0]].add(name)
+                own = set(records) if len(records) < len(source.images) else None
+                for folder, inside in source.by_folder().items():
+                    splits[folder].update([name] if own is None or not own.isdisjoint(inside) else [])
         nearby = [folder for source in sources if source.format.per_image for folder in source.by_folder()]
         for path in () if tree.file else dict.fromkeys([*(folder.path for folder in tree.folders), *nearby]):
             if path not in self._listed and (images := [image for image in tree[path].images if image not in owned]):
@@ -187,9 +188,10 @@ class Splitter:
     def _set_apart(self, name: str) -> None:
         """Of files that list the same images for one split, a plainly named one stays; others go by their paths."""
         members = self._splits[name]
-        images = {s: {s.images[record] for record in records} for s, records in members.records.items() if s.table}
-        repeats = Counter(image for each in images.values() for image in each) if len(images) > 1 else Counter()
-        rivals = [source for source, each in images.items() if repeats and any(repeats[image] > 1 for image in each)]
+        listed = members.records.items() if len(members.records) > 1 else ()
+        images = {s: {s.images[record] for record in records} for s, records in listed if s.table}
+        repeats = Counter(image for each in images.values() for image in each)
+        rivals = [source for source, each in images.items() if any(repeats[image] > 1 for image in each)]
         plain = [source for source in rivals if is_plain_split(stem(source.path))]
         for source in rivals:
             if [source] != plain:
@@ -201,9 +203,7 @@ class Splitter:
     def _settle(self, name: str, members: Members) -> None:
         """Decide, folder by folder, whether the images without labels hold no objects or are yet to be labelled."""
         ledger, waiting = self._ledger, []
-        if any(source.table and not source.table.header.withheld for source in members.records) or any(
-            source.table is None for source in members.records
-        ):
+        if not all(source.table and source.table.header.withheld for source in members.records):
             for source, records in list(members.records.items()):
                 if source.table and (source.table.header.unlabelled or source.table.header.withheld):
                     header = source.table.header
@@ -225,6 +225,7 @@ class Splitter:
             for source, records in (members.records.items() if members.unlabelled else ())
             if source.format.per_image
             for record in records
+            if not (source.images[record] or "").lower().endswith(".vrt")  # the rasters beside it are its parts
         )
         folders: dict[str, list[str]] = defaultdict(list)
         for image in members.unlabelled:

@@ -36,7 +36,7 @@ CATEGORIES = ("ignored regions", *CLASSES, "others")
 _REGION, _OTHERS = 0, 11
 _COLUMNS = "left,top,width,height,score,category,truncation,occlusion"
 _ROW = re.compile(r"[-+\d.eE]+(\s*[,;]\s*[-+\d.eE]+){5,}")
-_VIDEO_ROW = re.compile(r"\d+(\s*,\s*[-+\d.eE]+){9}")
+_VIDEO_ROW = re.compile(r"[\d.eE+]+(\s*,\s*[-+\d.eE]+){9}")
 _SHIPPED_NAME = re.compile(r"visdrone.*det", re.IGNORECASE)
 
 

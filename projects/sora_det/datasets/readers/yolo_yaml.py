@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_CLASSES, MAX_YAML_BYTES
 from sora_det.common.reading import read_file
-from sora_det.datasets.readers.folders import Folder, Tree, split_word
+from sora_det.datasets.readers.folders import IMAGE_TYPES, Folder, Tree, split_word
 from sora_det.datasets.readers.layout import distinct_classes
 from sora_det.datasets.readers.text import missing_image, read_lines, read_text
-from sora_det.media.images import IMAGE_SUFFIXES
 
 _CLASS_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _SPLIT_KEY = re.compile(rb"""(^|[{,\r\xbf])[ \t]*["']?(train|val|valid|test)["']?\s*:""", re.MULTILINE)
@@ -68,7 +67,7 @@ class Description:
                 )
             if os.path.isdir(place):
                 paths += (path for folder in tree.walk(place) for path in folder.images)
-            elif place.lower().endswith(tuple(IMAGE_SUFFIXES)):
+            elif place.lower().endswith(IMAGE_TYPES):
                 paths.append(place)
             else:
                 paths += self._listed(tree, place)
