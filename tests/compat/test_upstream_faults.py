@@ -39,11 +39,33 @@ def test_config_bases_in_a_package_need_pkg_resources(monkeypatch):
 def test_mmengines_checkpoints_are_not_plain_data(tmp_path):
     from mmengine.logging import MessageHub
 
+    from sora_det.compat.repairs import _message_hub_state as upstream_state
+
     hub = MessageHub.get_instance("upstream")
     hub.update_scalar("loss", 1.0)
-    torch.save({"message_hub": hub.state_dict()}, tmp_path / "theirs.pth")
+    torch.save({"message_hub": upstream_state(hub)}, tmp_path / "theirs.pth")
     with pytest.raises(Exception, match="Weights only load failed"):
         torch.load(tmp_path / "theirs.pth", weights_only=True)
+
+
+def test_a_classic_config_cannot_have_a_python_style_base():
+    from sora_det.compat.config_bases import _read_file as upstream_read
+    from sora_det.engine.config import shipped_configs
+
+    with pytest.raises(RuntimeError, match="inheritance chain"):
+        upstream_read(str(shipped_configs()["sora_det_visdrone"]))
+
+
+def test_mmengine_needs_a_function_that_python_3_14_dropped(monkeypatch):
+    from mmengine.utils.dl_utils import mmcv_full_available
+
+    from sora_det.compat.repairs import restore_find_loader
+
+    monkeypatch.delattr("pkgutil.find_loader", raising=False)
+    with pytest.raises(AttributeError, match="find_loader"):
+        mmcv_full_available()
+    restore_find_loader()
+    assert mmcv_full_available()
 
 
 @no_gpu

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from helpers.training_cases import NARROW
@@ -24,4 +26,6 @@ def run(scenes):
 @pytest.fixture(scope="session")
 def unbroken(run, tmp_path_factory):
     """Four epochs, of which the last has no mosaic."""
-    return run(tmp_path_factory.mktemp("unbroken"))
+    folder = run(tmp_path_factory.mktemp("unbroken"))
+    gc.freeze()  # or every later run's collections walk through all that this one has imported
+    return folder

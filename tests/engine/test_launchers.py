@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from mmengine.config import Config
 
 from helpers.training_cases import NARROW, as_arguments
 from sora_det import UserError
+from sora_det.cli.main import main
 from sora_det.compat.launch import read_launcher
 from sora_det.engine.session import processes
 from sora_det.workflows import run_folder
@@ -42,6 +44,14 @@ class Witness(Hook):
         )
         torch.save(seen, f"{runner.work_dir}/rank{runner.rank}.pt")
 """
+CHECK = """
+import argparse, json, os
+from sora_det.cli.train import add_arguments
+
+add_arguments(parser := argparse.ArgumentParser())
+assert parser.parse_args().launcher == "pytorch"
+print(json.dumps(dict(os.environ)))
+"""
 CONFIG = """
 from mmengine.config import read_base
 from witness import Witness
@@ -55,7 +65,8 @@ def launch(script, *arguments, cwd, **variables):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
-    env = {**os.environ, "PYTHON": sys.executable, "PORT": port, "PYTHONPATH": str(cwd), "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, "PYTHON": sys.executable, "PORT": port, "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(cwd), env.get("PYTHONPATH")]))
     env |= {"CUDA_VISIBLE_DEVICES": "", **variables}
     done = subprocess.run([TOOLS / script, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -101,6 +112,19 @@ def test_two_processes_score_as_one_does(tmp_path):
     assert scores["AP50"] > 5
     assert scores["AP"] == pytest.approx(alone.summary["AP"], abs=0.05)
     assert len({row["image_id"] for row in json.loads((tmp_path / "all.json").read_text())}) == 3
+
+
+def test_one_process_takes_the_launcher_and_the_rank_that_scripts_pass(tmp_path):
+    """`$PYTHON` here only reads the launcher's variables and the arguments, as tools/train.py would."""
+    (tmp_path / "check.py").write_text(CHECK)
+    (python := tmp_path / "python").write_text(f'#!/bin/bash\nexec {sys.executable} check.py "${{@:2}}"\n')
+    python.chmod(0o755)
+    arguments = ["sora_det_fast", 1, "--launcher", "pytorch", "--local_rank=0"]
+    variables = json.loads(launch("dist_train.sh", *arguments, cwd=tmp_path, PYTHON=str(python)))
+    with mock.patch.object(os, "environ", variables):
+        assert read_launcher("pytorch") == (0, 1)
+    with mock.patch.object(os, "environ", {"WORLD_SIZE": "4"}), mock.patch("sora_det.workflows.train.train"):
+        assert main(["train", "sora_det_fast", "--local-rank", "3"]) == 0 and read_launcher("pytorch") == (3, 4)
 
 
 def test_the_slurm_script_trains_under_srun(scenes, tmp_path):

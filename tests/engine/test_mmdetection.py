@@ -29,7 +29,7 @@ def test_det_inferencer_agrees_with_detector(photo, tmp_path):
 
     inferencer = DetInferencer(CONFIG, str(BUNDLED), device="cpu", show_progress=False)
     [found] = inferencer(photo, out_dir=str(tmp_path / "out"))["predictions"]
-    expected = Detector(conf=0.001, tile="off", device="cpu")(photo)
+    expected = Detector.for_scoring(device="cpu")(photo)
     assert expected.scores[0] > 0.25 and found["labels"] == expected.labels.tolist()
     np.testing.assert_allclose(found["bboxes"], expected.boxes, atol=1e-3)
     assert (tmp_path / "out" / "vis" / "photo.jpg").exists()
@@ -40,7 +40,7 @@ def test_init_detector_follows_a_checkpoint_of_other_classes_and_widths(unbroken
 
     model = init_detector(CONFIG, str(unbroken / "last.pth"), device="cpu")
     assert tuple(model.dataset_meta["classes"]) == ("car", "boat", "tent")
-    expected = Detector(unbroken / "last.safetensors", conf=0.001, tile="off", device="cpu")(photo)
+    expected = Detector.for_scoring(unbroken / "last.safetensors", device="cpu")(photo)
     assert len(expected) > 0
     np.testing.assert_allclose(inference_detector(model, photo).pred_instances.bboxes, expected.boxes, atol=1e-3)
 

@@ -8,8 +8,10 @@ from filelock import FileLock
 from mmengine.hooks import Hook
 
 from helpers.training_cases import NARROW, as_arguments
-from sora_det import UserError
+from sora_det import Detector, UserError
 from sora_det.cli.main import main
+from sora_det.datasets.dataset import open_dataset
+from sora_det.datasets.identity import was_trained_on
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.optim.step import TrainingStep
 from sora_det.engine.validation import DetectorValLoop
@@ -18,6 +20,8 @@ from sora_det.weights.files import load_weights
 from sora_det.workflows import runner_test
 from sora_det.workflows import test as testing
 from sora_det.workflows.train import train
+
+SELDOM = {"train_cfg.val_interval": 100, "default_hooks.checkpoint.interval": 100}
 
 
 def assert_same_weights(a, b):
@@ -52,13 +56,27 @@ def test_a_few_images_are_fitted_from_scratch(run, tmp_path):
     rows = history(folder)
     assert rows[-1]["AP50"] > 80 and rows[-1]["loss"] < rows[0]["loss"] / 3
     # `test` is another door to the same prediction and scoring.
-    scores = testing.test([folder / "best.safetensors"], data, out=folder)
+    scores = testing.test([folder / "best.safetensors"], data, out=folder, split="val")
     assert scores.summary["AP"] == pytest.approx(rows[-1]["AP"], abs=1e-6)
     through_runner = runner_test.test_with_runner(
-        "sora_det_visdrone", folder / "last.pth", data, work_dir=tmp_path / "t"
+        "sora_det_visdrone", folder / "last.pth", data, work_dir=tmp_path / "t", split="val"
     )
     assert through_runner.summary == scores.summary
     assert (folder / "report.html").exists() and (folder / "test" / "report.html").exists()
+
+    # With no options, the stored thresholds count what validation said they would, and better than the usual one.
+    split, detector = open_dataset(data).split("val"), Detector(folder / "best.safetensors")
+    counted, usual = (sum(map(len, detector(split.paths, conf=conf))) for conf in (None, 0.25))
+    assert len(detector.spec.thresholds) == len(detector.spec.count_calibration) == 3
+    assert counted == read_record(folder)["scores"]["counts"]["detected"]
+    assert abs(counted - len(split.labels)) < abs(usual - len(split.labels))
+
+    # A fine-tune that ruins the weights returns its start, even when it trains at another size.
+    ruined = run(tmp_path / "ruined", {"optim_wrapper.optimizer.lr": 5}, 1, data, weights=folder / "best.safetensors")
+    assert history(ruined)[-1]["AP"] < rows[-1]["AP"] / 2 and read_record(ruined)["extra"]["epoch"] == 0
+    assert (
+        testing.test([ruined / "best.safetensors"], data, out=tmp_path / "again", split="val").summary == scores.summary
+    )
 
 
 def test_the_checkpoint_is_plain_data_and_holds_the_averaged_weights(unbroken):
@@ -86,10 +104,11 @@ def test_a_resumed_run_ends_as_an_unbroken_one(run, unbroken, tmp_path, monkeypa
     assert [row["loss"] for row in history(tmp_path)] == [row["loss"] for row in history(unbroken)]
 
 
-def test_validation_leaves_training_untouched(run, unbroken, tmp_path):
-    run(tmp_path, {"train_cfg.val_interval": 100})
+def test_spawned_workers_give_the_same_weights(run, unbroken, tmp_path):
+    """As on Windows and macOS, and as Python 3.14 starts them on Linux: nothing is inherited."""
+    run(tmp_path, {"train_dataloader.num_workers": 1, "train_dataloader.multiprocessing_context": "spawn", **SELDOM})
     states = [load_weights(folder / "last.safetensors").state for folder in (tmp_path, unbroken)]
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    torch.testing.assert_close(*states, rtol=0, atol=0)  # which also shows that validation leaves training untouched
 
 
 def test_a_failed_write_keeps_the_earlier_checkpoint(run, unbroken, tmp_path, monkeypatch):
@@ -171,12 +190,20 @@ def test_a_resume_keeps_the_given_options_and_follows_an_edited_config(scenes, t
     assert len(history(tmp_path)) == 3
 
 
-@pytest.mark.parametrize("name", ["os.mkdir", "this"])
-def test_a_checkpoints_options_cannot_name_code(run, unbroken, tmp_path, name):
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("custom_hooks", [{"type": "os.mkdir", "path": "ran"}]),
+        ("custom_hooks", [{"type": "this"}]),
+        ("model.auxiliary", {"type": "KnowledgeDistillationSingleStageDetector"}),
+        ("model.test_cfg.rpn.nms.type", "exit"),
+    ],
+)
+def test_a_checkpoints_options_cannot_name_code(run, unbroken, tmp_path, key, value):
     checkpoint = torch.load(unbroken / "last.pth")
-    checkpoint["training"]["given"] = json.dumps({"options": {"custom_hooks": [{"type": name, "path": "ran"}]}})
+    checkpoint["training"]["given"] = json.dumps({"options": {key: value}})
     torch.save(checkpoint, tmp_path / "last.pth")
-    with pytest.raises(UserError, match=r"custom_hooks.*not trusted"):
+    with pytest.raises(UserError, match=rf"{key}.*not trusted"):
         run(tmp_path, resume=True)
 
 
@@ -189,7 +216,8 @@ def test_a_separate_validation_set_is_used_whole(run, scenes, tmp_path):
 def test_one_non_finite_batch_is_skipped(run, tmp_path, monkeypatch):
     poison(monkeypatch, [2])
     load_weights(run(tmp_path, epochs=2) / "last.safetensors").build()
-    assert all(0 < row["loss"] < 100 for row in history(tmp_path))
+    assert all(0 < row["loss"] < 100 and row["skipped_steps"] == 1 for row in history(tmp_path))
+    assert "1 skipped as not finite" in (tmp_path / "report.html").read_text()
 
 
 def test_weights_are_fine_tuned_on_other_classes(run, unbroken, scenes, tmp_path):
@@ -214,15 +242,20 @@ def test_testing_on_data_with_one_split_leaves_out_what_was_trained_on(run, tmp_
     assert counts == [2, 2, 2, 20]
 
 
-def test_testing_uses_the_split_that_the_config_validated_on(run, scenes, tmp_path):
+def test_the_named_splits_are_used_and_a_test_split_never_chooses_best(run, scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data")
     for kind in ("images", "labels"):
         (data / kind / "test").mkdir()
         (path := next((data / kind / "val").glob("0010.*"))).rename(data / kind / "test" / path.name)
     (data / "data.yaml").write_text((scenes / "data.yaml").read_text() + "test: images/test\n")
-    roles = {f"{role}_dataloader.dataset.roles": {"train": "trainval", "val": "test"} for role in ("train", "val")}
-    testing.test([run(tmp_path / "run", roles, epochs=1, data=data) / "best.safetensors"], data, out=tmp_path / "out")
-    assert read_record(tmp_path / "out")["split"] == "test"
+    folder = run(tmp_path / "run", epochs=1, data=data, splits=["trainval", "test"])
+    test, val = (open_dataset(data).split(name) for name in ("test", "val"))
+    spec = load_weights(folder / "best.safetensors").spec
+    assert read_record(folder)["split"] != "test" and spec.held_out != test.identify()
+    assert not was_trained_on(test, spec.trained_on).any()
+    assert was_trained_on(val, spec.trained_on).sum() + read_record(folder)["images"] >= len(val)
+    with pytest.raises(UserError, match="has no split 'absent'"):
+        run(tmp_path / "other", splits=["train", "absent"])
 
 
 def test_an_earlier_or_a_running_run_is_never_trained_over(run, unbroken, tmp_path):

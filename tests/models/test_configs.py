@@ -95,7 +95,9 @@ def exercise(text):
     assert not any(name.startswith("auxiliary") for name in fused.state_dict())
     size.setdefault("params_fused", count_parameters(fused))
 
-    found = Detector(TorchRuntime(fused, spec, "cpu", "float32"), conf=0)(images[0].permute(1, 2, 0).numpy())
+    found = Detector(TorchRuntime(fused, spec, "cpu", "float32"), conf=0, scoring=True)(
+        images[0].permute(1, 2, 0).numpy()
+    )
     assert len(found) and found.scores.max() <= best * 1.001
     assert (found.boxes >= 0).all() and (found.boxes <= [96, 64, 96, 64]).all()
     return size
@@ -141,9 +143,7 @@ def test_other_data_has_its_own_classes_and_folder(config):
     assert tuple(cfg.model.classes) == (DIOR_CLASSES if dior else SEADRONESSEE_CLASSES)
     assert {cfg[loader].dataset.data_root for loader in LOADERS} == {"data/DIOR" if dior else "data/SeaDronesSee"}
     if dior:
-        assert [plain(cfg[loader].dataset.roles) for loader in LOADERS[:2]] == [
-            {"train": "trainval", "val": "test"}
-        ] * 2
+        assert [plain(cfg[loader].dataset.roles) for loader in LOADERS[:2]] == [{"train": "trainval", "val": None}] * 2
 
 
 def test_pgi_adds_to_the_loss_and_never_runs_at_inference():

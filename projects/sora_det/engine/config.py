@@ -44,6 +44,7 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
         raise UserError(f"{path}: cannot be read as a config ({type(error).__name__}: {error}). Correct it.") from error
     if "model" not in config:
         raise UserError(f"{path}: defines no model. Start from a shipped config, such as sora_det_visdrone.")
+    object.__setattr__(config, "_format_python_code", False)  # `fromfile` ignores it for a classic config
     adapt(config)
     return config
 

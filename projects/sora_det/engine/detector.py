@@ -154,6 +154,9 @@ class AerialDetector(BaseModel):
             detected = self.deployed.stream(image.byte().contiguous().cpu().numpy() for image in images)
             results = [to_instances(each.boxes, each.scores, each.labels) for each in detected]
         for sample, instances in zip(data_samples, results, strict=True):
+            for truth in (sample.get(name) for name in ("gt_instances", "ignored_instances")):
+                if truth is not None and "bboxes" in truth:  # as `DetDataPreprocessor` leaves them for the visualizer
+                    truth.bboxes = getattr(truth.bboxes, "tensor", truth.bboxes)
             sample.pred_instances = instances
             sample.set_metainfo({"classes": self.spec.classes, "geometry": self.spec.geometry})
         return data_samples

@@ -85,7 +85,8 @@ class AerialMetric(BaseMetric):
         distinct, thresholds = [one_per_object(each) for each in self.detections], self.thresholds
         if thresholds is None:
             thresholds = tuple(max(each, self.min_score) for each in choose_thresholds(split, distinct, self.radius))
-            calibration = count_calibration(split, distinct, thresholds, self.radius)
+            fitted = count_calibration(split, distinct, thresholds, self.radius)
+            calibration = tuple(each and tuple(map(float, each)) for each in fitted)
             self.counting = {"thresholds": thresholds, "count_calibration": calibration}
         self.scores = score_split(
             split, self.detections, distinct, thresholds, self.protocol, self.max_detections, self.radius

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmdet import registry
 from mmengine.config import Config
 from mmengine.config.lazy import LazyAttr, LazyObject
 from mmengine.dist import get_world_size
@@ -41,7 +42,15 @@ def plain(value: Any) -> Any:
         return data
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return value.__name__ if callable(value) else value
+    return _registered_name(value) if callable(value) else value
+
+
+def _registered_name(part: Any) -> str:
+    """A class that replaces one of ours goes by that one's name."""
+    registries = (registry.MODELS, registry.DATASETS, registry.HOOKS, registry.LOOPS, registry.METRICS)
+    if any(each.module_dict.get(part.__name__) is part for each in registries):
+        return part.__name__
+    return next((name for each in registries for name, x in each.module_dict.items() if x is part), part.__name__)
 
 
 def type_name(entry: Any) -> str | None:

@@ -17,6 +17,7 @@ from mmcv.cnn import ConvModule
 from mmengine import ConfigDict, DefaultScope
 from torch import nn
 
+from sora_det.compat.repairs import restore_find_loader
 from sora_det.models.layers import Conv
 from sora_det.models.meta_device import on_default_device, only_parameters_on_meta
 from sora_det.models.own_parts import LOADING_KEYS, VARIABLE, import_own_parts
@@ -89,6 +90,7 @@ def check_description(value: Any, path: tuple[str, ...] = ()) -> None:
 
 def _look_up(name: Any, trusted: bool = False) -> list[tuple[str, type]]:
     """Every class that a registry might give for `name`, with its scope; MMYOLO's only if asked for or needed."""
+    restore_find_loader()
     import_own_parts()
     prefix, _, bare = str(name).rpartition(".")
     for scope in ("mmdet", "mmyolo"):

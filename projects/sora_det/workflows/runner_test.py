@@ -30,6 +30,7 @@ from sora_det.evaluation.points import with_gsd
 from sora_det.evaluation.results import PREDICTIONS
 from sora_det.evaluation.scores import Scores
 from sora_det.inference.exclusive import one_per_object
+from sora_det.models.build import network_kind
 from sora_det.weights.files import Weights, load_weights
 from sora_det.workflows.config_data import give_as_coco
 from sora_det.workflows.test import _only_classes as only_classes
@@ -163,11 +164,11 @@ def _follow_weights(cfg: Config, member: Weights, given: Mapping[str, Any], opti
     """Give the config's model the weights' classes and bands, and return `Detector`'s options."""
     cfg.model.update(classes=member.spec.classes, preprocessing={"bands": member.spec.preprocessing.bands})
     cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or () if type_name(hook) != "EMAHook"]  # loaded as is
-    if "model.nms_iou" in given:
-        limits = "model.test_cfg.rcnn" if "rpn_head" in cfg.model else "model.test_cfg"
-        cfg.merge_from_dict({f"{limits}.nms.iou_threshold": cfg.model.nms_iou})
-    implied = {key: given.get(f"model.{key}") for key in ("size", "max_detections")}
-    options = {key: value for key, value in (*implied.items(), *options.items()) if value}
+    limits = "model.test_cfg.rcnn" if network_kind(cfg.model) == "two_stage" else "model.test_cfg"
+    for ours, theirs in (("nms_iou", "nms.iou_threshold"), ("max_detections", "max_per_img")):
+        if value := options.pop(ours, None) or given.get(f"model.{ours}"):
+            cfg.merge_from_dict({f"{limits}.{theirs}": value})
+    options = {key: value for key, value in (("size", given.get("model.size")), *options.items()) if value}
     if "deploy" in cfg.get("default_hooks", {}):
         cfg.default_hooks.deploy.update(options)
         options = {key: value for key, value in cfg.default_hooks.deploy.items() if key != "type"}

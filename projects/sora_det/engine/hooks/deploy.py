@@ -31,6 +31,5 @@ class DeployHook(Hook):
         model, options = unwrap(runner.model), {"batch": getattr(loop, "batch", None)}
         if metric := metric_of(loop):
             metric.min_score = self.options.get("conf") or model.postprocessing.score_thr
-            if "max_per_img" not in model.test_cfg:
-                options["max_detections"] = metric.cap
+        options["max_detections"] = model.test_cfg.get("max_per_img") or (metric and metric.cap)
         model.deploy(**{**options, **self.options})

@@ -9,8 +9,8 @@ from inspect import signature
 from typing import Any
 
 import torch
+from mmdet.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
-from mmengine.registry import OPTIM_WRAPPERS, OPTIMIZERS
 from torch import Tensor, nn
 
 from sora_det.common.errors import UserError
@@ -51,7 +51,7 @@ class GroupingConstructor:
         if stock:
             precision = "float32" if kind == "OptimWrapper" else _half(next(model.parameters()).device)
             precision = str(config.pop("dtype", None) or config.get("precision") or precision).removeprefix("torch.")
-            config |= {"type": "mmdet.SummingOptimWrapper", "precision": precision}
+            config |= {"type": "SummingOptimWrapper", "precision": precision}
         if "clip_grad" in config:
             config["max_norm"] = None
         try:
