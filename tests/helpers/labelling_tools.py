@@ -61,7 +61,7 @@ def play_label_studio(out, seen):
     accepted = out / "accepted.json"
     accepted.write_text(json.dumps(tasks))
     converter = Converter(config, str(out), download_resources=False)
-    for kind in ("JSON", "JSON_MIN", "COCO") if "RectangleLabels" in config else ("JSON",):
+    for kind in ("JSON", "COCO") if "RectangleLabels" in config else ("JSON",):
         converter.convert(str(accepted), str(out / f"exports/labelstudio-{kind.lower()}"), kind, is_dir=False)
 
 

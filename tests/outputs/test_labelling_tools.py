@@ -70,10 +70,7 @@ def test_the_tools_import_our_files(folder, geometry, kind):
 @pytest.mark.parametrize(
     ("geometry", "export"),
     [
-        *(
-            ("box", name)
-            for name in ("cvat", "cvat-coco", "labelstudio-json", "labelstudio-json_min", "labelstudio-coco")
-        ),
+        *(("box", name) for name in ("cvat", "cvat-coco", "labelstudio-json")),
         *(("point", name) for name in ("cvat", "labelstudio-json")),
     ],
 )

@@ -13,9 +13,21 @@ from helpers.predict_cases import records, save_photo, save_raster, save_video, 
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.datasets.gis.layers import read_layer
+from sora_det.workflows.inspect import inspect_dataset
 from sora_det.workflows.predict import predict
 
 LABELS = ["coco", "cvat", "labelstudio", "yolo"]
+
+
+def test_yolo_labels_of_subfolders_train_after_the_documented_step(tmp_path, finder):
+    photos = tmp_path / "photos"
+    for cars, name in enumerate(["top.png", "day1/a.png", "day2/a.png", "day2/deep/b.v2.png"]):
+        save_photo(photos / name, scene([(24 * index, 8, 0) for index in range(cars)]))
+    predict(photos, out=photos, formats="yolo", drawings=False)
+    assert len((photos / "yolo/day2/deep/b.v2.txt").read_text().splitlines()) == 3
+    (photos / "yolo").rename(photos / "labels")
+    seen = inspect_dataset(photos, out=tmp_path / "seen", size=64).to_json()
+    assert (seen["images"], seen["classes"]) == (4, {"car": 6, "=boat": 0})
 
 
 def test_an_image_that_was_not_searched_never_passes_for_empty(tmp_path, finder):

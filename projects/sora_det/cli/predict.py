@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from sora_det.cli.camera_options import add_camera_options, stand_ins
@@ -64,8 +65,12 @@ def run(args: argparse.Namespace) -> int:
         runtime=args.runtime,
         **detector_options(args),
     )
-    if summary.sources:
-        print(summary.to_json() if args.json else f"{summary.report()}\nResults are in {args.out}")
+    if summary.sources and args.json:
+        print(summary.to_json())
+    elif summary.sources:
+        print(f"{summary.report()}\nResults are in {args.out}")
+        if summary.label_next and not args.no_drawings:
+            print(f"To check them, open {os.path.join(args.out, 'review.html')}")
     if summary.errors:
         print(f"error: {len(summary.errors)} source(s) failed; see summary.json in {args.out}", file=sys.stderr)
     return 1 if summary.errors else 0

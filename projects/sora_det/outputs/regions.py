@@ -42,7 +42,8 @@ class Polygons:
     def in_crs(self, crs: CRS) -> shapely.STRtree:
         """An index whose `geometries` are the polygons, mended where an outline crosses itself."""
         if crs not in self._trees:
-            self._trees[crs] = shapely.STRtree(shapely.make_valid(self.layer.to_crs(crs).geometries))
+            polygons = shapely.make_valid(self.layer.to_crs(crs).geometries, method="structure", keep_collapsed=False)
+            self._trees[crs] = shapely.STRtree(polygons)
         return self._trees[crs]
 
     def meeting(self, georeference: Georeference) -> tuple[np.ndarray, np.ndarray]:
@@ -69,14 +70,8 @@ class Area(Polygons):
             return shapely.transform(shapely.union_all(self.meeting(georeference)[1]), georeference.to_pixels)
 
     def window(self, georeference: Georeference) -> tuple[int, int, int, int] | None:
-        """Left, top, width and height of the part of a raster around the area; None if they do not meet."""
-        size = georeference.shape[::-1]
-        part = self.in_pixels(georeference).intersection(shapely.box(0, 0, *size))
-        if part.is_empty:
-            return None
-        bounds = np.reshape(part.bounds, (2, 2)) + np.array([[-_MARGIN], [_MARGIN]])
-        (left, top), (right, bottom) = np.clip(bounds, 0, size).round().astype(int).tolist()
-        return left, top, right - left, bottom - top
+        """The area's `window_around`."""
+        return window_around(self.in_pixels(georeference), georeference.shape)
 
     def reader(self, raster: PixelReader) -> AreaReader:
         return AreaReader(raster, self)
@@ -104,6 +99,16 @@ class AreaReader:
 def outline(georeference: Georeference) -> shapely.Polygon:
     """A raster's rectangle in its own CRS."""
     return shapely.Polygon(georeference.to_ground(corners(*georeference.shape)))
+
+
+def window_around(region: shapely.Geometry, shape: tuple[int, int]) -> tuple[int, int, int, int] | None:
+    """Left, top, width and height of the part of a raster around a region in its pixels; None if they do not meet."""
+    part = region.intersection(shapely.box(0, 0, shape[1], shape[0]))
+    if part.is_empty:
+        return None
+    bounds = np.reshape(part.bounds, (2, 2)) + np.array([[-_MARGIN], [_MARGIN]])
+    (left, top), (right, bottom) = np.clip(bounds, 0, shape[::-1]).round().astype(int).tolist()
+    return left, top, right - left, bottom - top
 
 
 def contains(region: shapely.Geometry, pixels: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from sora_det.media.georeference import Georeference
 from sora_det.media.pixels import open_pixels
 from sora_det.outputs.ground import Ground
 from sora_det.outputs.layers import Layer
-from sora_det.outputs.regions import Area, Polygons, contains
+from sora_det.outputs.regions import Area, Polygons, contains, window_around
 from sora_det.outputs.results import SourceResult
 from sora_det.outputs.summary import Calibrations, ZoneSummary, named_counts, total_interval
 
@@ -42,19 +42,23 @@ def count_zones(
         indices, polygons = zones.meeting(georeference)
         if not len(indices):
             continue
-        detections, searched = result.detections(), _searched_pixels(result, georeference, area)
+        polygons = shapely.transform(polygons, georeference.to_pixels)
+        wanted = shapely.box(*shapely.total_bounds(polygons))
+        searched = _searched_pixels(result, wanted.intersection(area.in_pixels(georeference)) if area else wanted)
+        detections = result.detections()
         centres = detections.points
         objects = shapely.STRtree(shapely.points(centres))
-        for index, polygon in zip(indices, shapely.transform(polygons, georeference.to_pixels), strict=True):
+        for index, polygon in zip(indices, polygons, strict=True):
             near = objects.query(shapely.buffer(polygon.envelope, 1))
             inside = near[contains(polygon, centres[near])]
             counts[index] += np.bincount(detections.labels[inside], minlength=len(classes))
-            part = polygon.intersection(searched)
+            part = polygon if searched.covers(polygon) else polygon.intersection(searched)
             square_metres[index] += part.area * math.prod(georeference.pixel_metres or (math.nan,))
             covered[index] += part.area / polygon.area if polygon.area else 0
-            parts[index].append(
-                shapely.transform(part, lambda xy, place=georeference: place.to_ground(xy, "EPSG:4326"))
-            )
+            if len(results) > 1:
+                parts[index].append(
+                    shapely.transform(part, lambda xy, place=georeference: place.to_ground(xy, "EPSG:4326"))
+                )
     names = _zone_names(zones)
     if twice := [name for name, pieces in zip(names, parts, strict=True) if _overlap(pieces)]:
         message = "Rasters overlap in %d zone(s), such as %s, so objects there count twice. Join them: `gdalbuildvrt`."
@@ -95,13 +99,16 @@ def zone_layer(zones: Polygons, summaries: Sequence[ZoneSummary], classes: Seque
     return Layer(zones.layer.to_crs(like.crs).geometries, fields, like.crs)
 
 
-def _searched_pixels(result: SourceResult, georeference: Georeference, area: Area | None) -> shapely.Geometry:
-    """The part of a raster that has data and lies in the area."""
-    valid = open_pixels(result.source.location, [1]).valid_mask(_MASK_SIDE)
-    outlines = [shapely.geometry.shape(each) for each, _ in shapes(valid.astype(np.uint8), valid)]
-    cell = np.array(result.shape[::-1]) / valid.shape[::-1]
-    region = shapely.make_valid(shapely.transform(shapely.MultiPolygon(outlines), lambda xy: xy * cell))
-    return region.intersection(area.in_pixels(georeference)) if area else region
+def _searched_pixels(result: SourceResult, wanted: shapely.Geometry) -> shapely.Geometry:
+    """The part of a region, in a raster's pixels, where the raster has data. Nothing far from it is read."""
+    if (window := window_around(wanted, result.shape)) is None:
+        return shapely.Polygon()
+    valid = open_pixels(result.source.location, [1], window=window).valid_mask(_MASK_SIDE)
+    outlines = shapely.MultiPolygon([shapely.geometry.shape(each) for each, _ in shapes(valid.astype(np.uint8), valid)])
+    cell = np.array(window[2:]) / valid.shape[::-1]
+    searched = shapely.make_valid(shapely.transform(outlines, lambda xy: xy * cell + window[:2])).intersection(wanted)
+    shapely.prepare(searched)
+    return searched
 
 
 def _overlap(parts: Sequence[shapely.Geometry]) -> bool:

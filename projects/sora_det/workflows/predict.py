@@ -74,9 +74,23 @@ def predict(
         for problem in problems:
             _log.error("%s", problem)
 
-    options = {"bands": bands, "area": area_polygons, "track": track, "every": every, "processes": count}
-    search = prepare_search(found, folder, weights=weights, **options, **detector_options)
+    search = prepare_search(
+        found,
+        folder,
+        weights=weights,
+        bands=bands,
+        area=area_polygons,
+        track=track,
+        every=every,
+        processes=count,
+        **detector_options,
+    )
     results, images = search.results, ImageFolder.of(found, patterns)
+
+    def load_journals() -> int:
+        """The number of parts that all processes have saved."""
+        return sum(result.journal.load().count for result in results)
+
     with folder.claimed(rank):
         yolo = YoloWriter(folder, search.detector.classes, found, images) if "yolo" in formats else None
         files = SourceFiles(folder, search.stills, len(found) > 1, formats, drawings, yolo, ground, centres)
@@ -84,13 +98,13 @@ def predict(
         try:
             search.run(share.of(results), files)
         except KeyboardInterrupt:
-            if share.finish() and sum(result.journal.load().count for result in results):
+            if share.finish() and load_journals():
                 shared.write(stopped=True)
                 _log.info("What was found so far is in %s. The same command goes on from there.", folder.path)
             raise
         if not share.finish():
             return Summary({}, None, [], [])
-        if not sum(result.journal.load().count for result in results):
+        if not load_journals():
             errors = [result.error for result in results if result.error]
             first = f" The first: {errors[0]}" if errors else ""
             raise UserError(

@@ -15,6 +15,7 @@ from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.media import rasters
 from sora_det.outputs.results_folder import ResultsFolder
+from sora_det.weights.spec import ModelSpec, Preprocessing
 from sora_det.workflows.inspect import inspect_dataset
 from sora_det.workflows.predict import predict
 from sora_det.workflows.prediction import stills
@@ -199,6 +200,32 @@ def test_a_large_raster_goes_on_from_its_last_band(tmp_path, out, finder, monkey
     assert Image.open(out / "map.detections.jpg").size == (38, 1000)
 
 
+def test_a_cap_and_a_choice_of_classes_hold_for_a_large_raster_too(tmp_path, out, finder, monkeypatch):
+    monkeypatch.setattr(rasters, "_SMALL_PIXELS", 0)
+    path = save_raster(tmp_path / "map.tif", scene([(8, y, y < 300) for y in range(8, 600, 100)], (640, 128)))
+    assert predict(path, out=out, tile=128, drawings=False).counts == {"car": 3, "=boat": 3}
+    assert predict(path, out=out, tile=128, drawings=False, max_detections=4).counts == {"car": 3, "=boat": 1}
+    assert predict(path, out=out, tile=128, drawings=False, classes=["=boat"]).counts == {"=boat": 3}
+
+
+def test_a_given_range_maps_the_values(tmp_path, out, finder):
+    path = save_raster(tmp_path / "map.tif", scene().astype(np.uint16) * 10)
+    for high, cars in ((2550, 1), (25500, 0)):
+        assert main(["predict", str(path), "--out", str(out), "--no-drawings", f"--range=0,{high}"]) == 0
+        assert len(records(out)) == cars
+
+
+def test_weights_of_four_bands_are_drawn_in_colour_and_refuse_a_photo(tmp_path, out, finder, monkeypatch):
+    bands = ("blue", "green", "red", "nir")
+    finder.spec = ModelSpec({}, finder.spec.classes, Preprocessing(bands=bands))
+    find = finder._find
+    monkeypatch.setattr(finder, "_find", lambda image, *rest: find(image[..., 2::-1].copy(), *rest))
+    path = save_raster(tmp_path / "map.tif", np.dstack([scene(), scene()[..., 1]]))
+    summary = predict([path, save_photo(tmp_path / "photo.png")], out=out)
+    assert summary.counts == {"car": 1} and "photo.png: has bands 1 to 3" in summary.errors[0]
+    np.testing.assert_allclose(Image.open(out / "map.detections.jpg").getpixel((24, 40)), (255, 0, 0), atol=25)
+
+
 def test_chosen_bands_are_searched(tmp_path, out, finder):
     path = save_raster(tmp_path / "a.tif", scene())
     assert predict(path, out=out).counts == {"car": 1}
@@ -230,7 +257,9 @@ def test_ranks_take_a_gpu_each(photos, out, finder, monkeypatch):
         monkeypatch.setenv(name, value)
     predict(photos, out=out)
     predict(photos, out=out, device="cpu")
-    assert devices == ["cuda:1", "cpu"]
+    monkeypatch.setattr("sora_det.deploy.conversions.for_runtime", lambda file, _: file)
+    predict(photos, out=out, runtime="openvino")
+    assert devices == ["cuda:1", "cpu", None]
 
 
 def test_a_folder_in_use_or_unfit_is_refused(photos, out, finder):
@@ -250,7 +279,8 @@ def test_a_photo_loads_no_training_raster_or_video_library(tmp_path, out):
         "import sys; from sora_det.cli.main import main; status = main(sys.argv[1:]); "
         "sys.exit(status or sorted({'mmdet', 'mmengine', 'rasterio', 'av', 'matplotlib'} & set(sys.modules)) or 0)"
     )
-    command = [sys.executable, "-c", script, "predict", save_photo(tmp_path / "a.jpg"), "--out", out, "--conf=0.001"]
+    command = [sys.executable, "-c", script, "predict", save_photo(tmp_path / "a.jpg"), "--out", out, "--size=64"]
+    command += ["--conf=0.001", "--max-detections=5"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert records(out) and (out / "a.detections.jpg").exists()

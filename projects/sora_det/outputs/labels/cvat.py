@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -56,30 +56,35 @@ def link_images(results: Sequence[SourceResult], images: ImageFolder, folder: Pa
 
 
 def cvat_video(result: SourceResult) -> Iterator[bytes]:
-    """A track for each tracked object, and plain shapes for the other boxes."""
+    """A track for each tracked object, and one of a single searched frame for each other box, as CVAT has it."""
     numbers = [frame.number for frame in result.frames()]
     meta = _meta(result.classes, numbers[-1] + 1, "interpolation")
     size = SubElement(meta[0], "original_size")
     SubElement(size, "height").text, SubElement(size, "width").text = map(str, result.shape)
+    following, track_labels = dict(itertools.pairwise(numbers)), result.track_labels()
+    ids = itertools.count(max(track_labels, default=0) + 1)
+
+    def track(number: int, label: int, boxes: dict[int, _Box]) -> Element:
+        element = Element("track", id=str(number), label=one_line(result.classes[label]), source="auto")
+        for frame, box in boxes.items():
+            _shape(element, result.geometry, box, frame=str(frame), outside="0", keyframe="1")
+            # CVAT would carry the box on until a keyframe says that the object has gone.
+            if frame in following and following[frame] not in boxes:
+                _shape(element, result.geometry, box, frame=str(following[frame]), outside="1", keyframe="1")
+        return element
 
     def elements() -> Iterator[Element]:
         tracks: defaultdict[int, dict[int, _Box]] = defaultdict(dict)
-        for number, _, detections, track_ids, shape in result.frames():
-            if track_ids is not None:
-                for track, box in zip(track_ids.tolist(), as_written(detections).boxes.tolist(), strict=True):
-                    if track > 0:
-                        tracks[track][number] = box
-                detections = detections[track_ids <= 0]
-            yield _image(number, f"frame_{number:06d}", shape, detections)
-        following = dict(pairwise(numbers))
-        for track, label in sorted(result.track_labels().items()):
-            element = Element("track", id=str(track), label=one_line(result.classes[label]), source="auto")
-            for number, box in tracks[track].items():
-                _shape(element, result.geometry, box, frame=str(number), outside="0", keyframe="1")
-                # CVAT would carry the box on until a keyframe says that the object has gone.
-                if number in following and following[number] not in tracks[track]:
-                    _shape(element, result.geometry, box, frame=str(following[number]), outside="1", keyframe="1")
-            yield element
+        for number, _, detections, track_ids, _ in result.frames():
+            owners = itertools.repeat(-1) if track_ids is None else track_ids.tolist()
+            for box, label, owner in zip(
+                as_written(detections).boxes.tolist(), detections.labels, owners, strict=False
+            ):
+                if owner > 0:
+                    tracks[owner][number] = box
+                else:
+                    yield track(next(ids), label, {number: box})
+        yield from (track(owner, track_labels[owner], boxes) for owner, boxes in sorted(tracks.items()))
 
     return _document(meta, elements())
 

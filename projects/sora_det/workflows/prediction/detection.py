@@ -89,7 +89,7 @@ def prepare_search(
     """Load the weights, converted for the `runtime` or for a faster one where that pays. Nothing is written."""
     from sora_det.inference.detector import Detector
 
-    files = [weights_path(each) for each in ([weights] if isinstance(weights, Location) else weights or [None])]
+    files = [weights_path(each) for each in ([weights] if isinstance(weights, Location) else weights or ["bundled"])]
     defaults = {name: each.default for name, each in inspect.signature(Detector).parameters.items()}
     given = {name: value for name, value in detector_options.items() if value != defaults.get(name)}
     runtime, device = given.get("runtime"), given.get("device")
@@ -100,7 +100,7 @@ def prepare_search(
     else:
         passes = estimate_passes(sources, every, conversions.WORTH_CONVERTING * processes) / processes
         models = [conversions.fastest(file, device, given.get("precision"), passes) for file in files]
-    detector = Detector(models, **given | {"device": device})
+    detector = Detector(models, device=device, **{name: given[name] for name in given.keys() - {"device"}})
 
     named = given | {"classifier": _content_hash(given["classifier"])} if "classifier" in given else given
     hashes = [_content_hash(export_file(file) or file) for file in files]
