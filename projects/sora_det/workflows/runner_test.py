@@ -33,8 +33,7 @@ from sora_det.inference.exclusive import one_per_object
 from sora_det.models.build import network_kind
 from sora_det.weights.files import Weights, load_weights
 from sora_det.workflows.config_data import give_as_coco
-from sora_det.workflows.test import _only_classes as only_classes
-from sora_det.workflows.test import check_classes, output_folder, write_test_outputs
+from sora_det.workflows.test import check_classes, only_classes, output_folder, write_test_outputs
 
 logger = logging.getLogger("sora_det")
 
