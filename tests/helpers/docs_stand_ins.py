@@ -16,6 +16,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import shapely
 import torch
 
 from helpers.dataset_cases import make_scenes, write, write_coco, write_visdrone, write_yolo
@@ -28,6 +29,7 @@ from helpers.zoo_cases import NARROW_BASELINES, network_of
 from sora_det.engine.config import load_config
 from sora_det.engine.settings import plain
 from sora_det.models.scales import SCALES, node_widths
+from sora_det.outputs.layers import Layer, write_layer
 from sora_det.weights.spec import BUNDLED, ModelSpec, Preprocessing
 from sora_det.workflows.score import score_results
 from sora_det.workflows.train import train
@@ -135,6 +137,11 @@ def card(path):
     Flight(strips=1, per_strip=3).plan(rng).write(rng, path, texture(rng), 0.2, np.zeros((1, 2)))
 
 
+def polygon(path):
+    """On "orthomosaic.tif"."""
+    write_layer(path, Layer([shapely.box(500000, 4999990, 500010, 5000000)], {"name": ["a"]}, "EPSG:32633"))
+
+
 STAND_INS = {
     "card/": card,
     "DATA": visdrone,
@@ -145,6 +152,7 @@ STAND_INS = {
     "flights/": photos,
     "survey": lambda path: photos(path / "day1", ".png"),
     "orthomosaic.tif": lambda path: save_raster(path, scene((200, 300))),
+    **dict.fromkeys(("site.geojson", "plots.geojson"), polygon),
     "flight.mp4": lambda path: save_video(path, [scene()] * 3),
     **dict.fromkeys(("best.safetensors", "a.safetensors", "b.safetensors"), weights),
     "yolov9s.pt": yolov9,
