@@ -19,13 +19,13 @@ from sora_det.deploy.tensorrt import check_limits
 from sora_det.engine.config import load_config
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import PAD_MULTIPLE
+from sora_det.inference.ensemble import DEFAULT_CONF
 from sora_det.inference.runtimes.onnx_providers import CUDA
 from sora_det.media.images import read_image, write_jpeg
 from sora_det.models.precision import choose_device
 from sora_det.visualization.drawing import draw_detections
 from sora_det.weights.exports import export_file
 from sora_det.weights.files import Weights, load_weights
-from sora_det.workflows.test import SHOWN_SCORE
 
 logger = logging.getLogger("sora_det")
 
@@ -174,4 +174,4 @@ def _check_and_draw(
             logger.info("The converted model is within %s of the original.", summary)
         else:
             logger.warning("The original finds nothing in an image, so that checks no box. Add one with --test-img.")
-    return [draw_detections(picture, each[each.scores >= SHOWN_SCORE]) for each in (detections, wanted)]
+    return [draw_detections(picture, each[each.scores >= DEFAULT_CONF]) for each in (detections, wanted)]
