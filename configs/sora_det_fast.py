@@ -25,7 +25,8 @@ train_dataloader.update(
     batch_size=8,
     dataset=dict(augmentation=None, crops=dict(side=224, zoom=(0.6, 1.6), on_objects=0.8, rarity=0.5)),
 )
-train_cfg.update(minutes=30)
+train_cfg.update(max_epochs=None, default_minutes=30)
+auto_scale_lr = dict(enable=False, base_batch_size=8)
 optim_wrapper.update(images_per_step=1)
 optim_wrapper.optimizer = dict(type=Muon, lr=0.004, weight_decay=0.05, inner_decay=0.1)
 default_hooks.update(

@@ -118,8 +118,3 @@ class CropSet:
 
 def _pick(running_odds: np.ndarray, rng: np.random.Generator) -> int:
     return int(np.searchsorted(running_odds, rng.random() * running_odds[-1], side="right"))
-
-
-def fitted_pixels(split: Split, size: int) -> int:
-    """The pixels of all images, once each has this long side."""
-    return round(size**2 * (split.shapes.min(1) / split.shapes.max(1)).sum())

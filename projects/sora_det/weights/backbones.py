@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
+import torch
 
 from sora_det.common.errors import UserError
 from sora_det.common.reading import open_file
@@ -70,8 +72,15 @@ def find_backbone(source: str | Path) -> Pretrained:
 def load_backbone(backbone: TimmBackbone, source: Pretrained, bands: Sequence[str]) -> None:
     """Give timm's part its pretrained weights, with its stem widened to `bands`."""
     overlay = {"state_dict": read_tensors(source.path).state}
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it lists the classifier's tensors as unexpected
     try:
+        with torch.random.fork_rng(devices=[]):
+            fresh = backbone.create(len(RGB)).state_dict()
         state = backbone.create(len(RGB), pretrained=True, pretrained_cfg_overlay=overlay).state_dict()
+        # timm renames and resamples what it loads, and passes over what is missing: that stays as it was drawn.
+        for name, value in state.items():
+            if value.ndim > 1 and name.endswith("weight") and value.any() and torch.equal(value, fresh[name]):
+                raise LookupError(f"{name} is missing")
     except (RuntimeError, LookupError, ValueError, AssertionError) as error:
         raise UserError(
             f"{source.path}: does not hold the weights of timm's {backbone.name} ({str(error)[:200]}). "

@@ -10,6 +10,7 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_RASTER_SIDE, MAX_SIZE
+from sora_det.media.bands import RGB
 from sora_det.weights.zoo import DEFAULT, ZOO, zoo_file
 
 FORMAT_VERSION = 2
@@ -17,7 +18,6 @@ SPEC_KEY = "sora_det"
 """The name under which a file's metadata holds the description."""
 BUNDLED = zoo_file(DEFAULT)
 
-RGB = ("red", "green", "blue")
 MAX_INPUT_BANDS = 16
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]

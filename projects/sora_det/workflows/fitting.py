@@ -19,6 +19,7 @@ from sora_det.common.names import normalise_name
 from sora_det.datasets import scale as scaling
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.objects import Objects
+from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
 from sora_det.weights.files import load_weights
 from sora_det.weights.spec import ModelSpec
@@ -96,7 +97,7 @@ def recipe_options(
     if not objects:
         return {}  # building the training set refuses such data
     cores = get_world_size() * (_CORES_PER_GPU if device.type == "cuda" else torch.get_num_threads())
-    core_minutes = min(all_gather_object(cores)) * (cfg.train_cfg.get("minutes") or 0)
+    core_minutes = min(all_gather_object(cores)) * _minutes(cfg)
     known = start is not None and _knows(start, split)
     size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
     chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
@@ -142,6 +143,11 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
 
 
+def _minutes(cfg: Config) -> float:
+    minutes = cfg.train_cfg.get("minutes")
+    return 0 if minutes is None else Budget(minutes).seconds / 60
+
+
 def _knows(start: ModelSpec, split: Split) -> bool:
     """Whether the weights have learned every class that has objects here."""
     present = {normalise_name(split.classes[label]) for label in np.unique(Objects.of(split).labels)}
@@ -184,10 +190,3 @@ def _choose_batch(on_cpu: int, side: int, device: torch.device) -> int:
     while batch > 2 and batch * side**2 * _BYTES_PER_PIXEL > free / 2:
         batch //= 2
     return batch
-
-
-def fitted_options(
-    cfg: Config, given: Mapping[str, Any], split: Split, device: torch.device, *, from_scratch: bool
-) -> dict[str, Any]:
-    chosen = recipe_options(cfg, dotted(given), split, device, from_scratch=from_scratch)
-    return {key: value for key, value in chosen.items() if key not in dotted(given)}
