@@ -12,8 +12,8 @@ from sora_det.cli.main import main
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine import budget
 from sora_det.engine.config import load_config
-from sora_det.engine.validation import DetectorValLoop
 from sora_det.engine.optim.step import TrainingStep
+from sora_det.engine.validation import DetectorValLoop
 from sora_det.weights.files import load_weights
 from sora_det.workflows import fitting
 from sora_det.workflows.train import train
