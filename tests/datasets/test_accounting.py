@@ -15,7 +15,6 @@ from helpers.dataset_cases import (
     coco_content,
     make_scenes,
     write,
-    write_coco,
     write_cvat,
     write_data,
     write_voc,
@@ -83,9 +82,10 @@ def test_labels_that_fit_two_flights_are_refused_until_the_options_say(tmp_path,
     assert_holds(open_dataset(tmp_path / "images" / "south", DataOptions(labels=labels)).split(), SCENES)
 
 
-def test_images_spread_over_folders_are_found_by_name(tmp_path):
+@pytest.mark.parametrize("format", ["coco", "labelstudio"])
+def test_images_spread_over_folders_are_found_by_name(tmp_path, format):
     scenes = make_scenes(6)
-    write_coco(scenes, tmp_path / "images" / "north", tmp_path / "export.json")
+    WRITERS[format][0](scenes, tmp_path / "images" / "north", tmp_path / "export.json")
     for scene in scenes[4:]:
         (tmp_path / "images" / "north" / f"{scene.name}.jpg").unlink()
         scene.save(tmp_path / "images" / "south")
@@ -180,6 +180,19 @@ def test_two_formats_for_the_same_images(tmp_path):
         open_dataset(tmp_path)
     assert len(open_dataset(tmp_path, {"label_format": "yolo"}).split().objects(1)[0]) == 1
     assert_holds(open_dataset(tmp_path, {"labels": tmp_path / "annotations.xml"}).split(), SCENES)
+
+
+def test_a_second_version_of_the_labels_is_chosen_by_name(tmp_path):
+    for split in ("train", "val"):
+        write_data("dota", SCENES, tmp_path / split)
+        shutil.copytree(tmp_path / split / "labelTxt", tmp_path / split / "labelTxt-v2")
+    assert_holds(open_dataset(tmp_path).split(), SCENES)
+    for split in ("train", "val"):
+        write(tmp_path / split / "labelTxt-v2" / "a001.txt", "1 1 5 1 5 5 1 5 car 0")
+    with pytest.raises(UserError, match="both hold annotations"):
+        open_dataset(tmp_path)
+    dataset = open_dataset(tmp_path, {"labels": "labelTxt-v2"})
+    assert [len(dataset.split(name).objects(1)[0]) for name in ("train", "val")] == [1, 1] and not notes(dataset)
 
 
 def test_one_folder_labelled_in_two_formats(tmp_path):

@@ -86,6 +86,13 @@ def test_a_test_split_is_not_validated_on_under_another_name(tmp_path):
     ] * 2
 
 
+def test_copies_of_validation_images_do_not_train(tmp_path):
+    scenes = make_scenes(6)
+    write_data("voc", scenes[:4], tmp_path / "train")
+    write_data("voc", scenes[3:], tmp_path / "val")
+    assert open_dataset(tmp_path).for_training()[0].image_ids == ["a000", "a001", "a002"]
+
+
 def test_training_images_are_not_scored_after_moving_renaming_and_adding(tmp_path):
     train, val = open_dataset(write_data("yolo", make_scenes(20), tmp_path / "old")).for_training()
     record = pack_images(train)

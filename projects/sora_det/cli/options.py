@@ -64,15 +64,6 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
 
 
-def add_runner_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--cfg-options", nargs="+", action="extend", metavar="KEY=VALUE", help="change config values by dotted key"
-    )
-    parser.add_argument(
-        "--launcher", choices=("none", "pytorch", "slurm"), default="none", help="torchrun is recognised by itself"
-    )
-
-
 def cfg_options(args: argparse.Namespace) -> dict[str, Any]:
     """`--cfg-options`, parsed as mmengine does; only now, since importing mmengine would slow `--help`."""
     from mmengine.config import DictAction

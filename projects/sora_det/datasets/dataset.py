@@ -16,7 +16,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split, concatenate, joined_classes
 from sora_det.datasets.holdout import cut_in_two, hold_out, hold_out_singly
-from sora_det.datasets.identity import was_trained_on
+from sora_det.datasets.identity import same_bytes, was_trained_on
 from sora_det.datasets.image_checks import check_images
 from sora_det.datasets.notes import Note
 from sora_det.datasets.options import DataOptions
@@ -73,18 +73,20 @@ class Dataset:
     def notes(self) -> list[Note]:
         """Which files are not used and why, and the choices that were made; for the splits read so far, which rows."""
         notes = self._notes()
-        if "train" in self._readers:
-            fix = "Move them into train or val, or give them with another --data"
-            idle = [name for name in self.split_names if name not in _ORDER or name == UNNAMED]
-            for split in (self.split(name) for name in idle if name == UNNAMED or not split_word(name)):
-                message = f"Labelled images in no named split, which training leaves out. {fix}"
-                notes += [Note("unused_split", (split.name,), len(split), message, (split.paths[0],))]
+        if "train" in self._readers and self.format != "gis":
+            for name in (name for name in self.split_names if name not in _ORDER or name == UNNAMED):
+                split = self.split(name)
+                why = "Labelled images in no named split" if name == UNNAMED else "Images of a second file for a split"
+                fix = "Move them into train or val" if name == UNNAMED else "Rename or remove one of the two files"
+                message = f"{why}, which training leaves out. {fix}"
+                notes += [Note("unused_split", (name,), len(split), message, (split.paths[0],))]
         return notes
 
     def report(self) -> None:
         """Log the `notes`, one line each. Unless only splits for scoring have been read, those for training are."""
         if not self._splits or set(self._splits) - set(_FOR_SCORING):
-            self._labelled(*_ORDER[:3]), self._labelled("val")
+            self._labelled(*_ORDER[:3])
+            self._labelled("val")
         for note in self.notes():
             logger.log(logging.WARNING if note.problem else logging.INFO, "%s", note.line())
 
@@ -106,7 +108,8 @@ class Dataset:
         if not trained.any():
             return split
         found = f"{trained.sum():,} of the {len(split):,} images of {split.name}"
-        if name and self._resolve(name):
+        as_validated = trained.all() and held_out and split.identify()[1] == held_out[1]  # a val of copies
+        if (name and self._resolve(name)) or as_validated:
             logger.warning("The weights were trained on %s, which flatters the scores.", found)
             return split
         if trained.all():
@@ -143,6 +146,7 @@ class Dataset:
         a seeded tenth of the training images is held out. A test split is never validated on, under any name.
         """
         training, validation = self._pair(train, val, seed)
+        training = _without_copies(training, validation)
         self._report_boxes(training)
         return training, validation
 
@@ -302,15 +306,9 @@ class JoinedDataset(Dataset):
         return training.subset(_not_in(training, validation)), validation
 
     def _default(self) -> Split:
-        return (
-            self._join("val", [member._default() for member in self._members])
-            if self._several()
-            else super()._default()
-        )
-
-    def _several(self) -> bool:
-        """Whether each set has its own images to score."""
-        return len(self._trainers()) == len(self._members)
+        if len(self._trainers()) < len(self._members):  # some were given only to be scored
+            return super()._default()
+        return self._join("val", [member._default() for member in self._members])
 
     def _trainers(self) -> Sequence[Dataset]:
         return [each for each in self._members if set(each.split_names) - set(_FOR_SCORING)] or self._members
@@ -328,6 +326,23 @@ class JoinedDataset(Dataset):
 def _mixed_geometry(splits: Sequence[Split]) -> UserError:
     point, box = (next(each.paths[0] for each in splits if each.geometry == kind) for kind in ("point", "box"))
     return UserError(f"{point} is labelled with points, and {box} with boxes. Give data of one kind.")
+
+
+def _without_copies(training: Split, validation: Split) -> Split:
+    """Leaves out copies of validation images, unless most of those have one: then that is what the user wants."""
+    if training.windows is not None or validation.windows is not None:
+        return training
+    count = len(training)
+    groups = [group for group in same_bytes([*training.paths, *validation.paths]) if group[0] < count <= group[-1]]
+    copies = [index for group in groups for index in group if index < count]
+    if not copies:
+        return training
+    first = training.paths[copies[0]]
+    if 2 * (sum(map(len, groups)) - len(copies)) > len(validation) or 2 * len(copies) > count:
+        logger.warning("Validation images have copies in training, such as %s, which flatters the scores.", first)
+        return training
+    logger.warning("%d copies of validation images, such as %s, are left out of training.", len(copies), first)
+    return training.subset(np.delete(np.arange(count), copies))
 
 
 def _not_in(split: Split, other: Split) -> list[int]:

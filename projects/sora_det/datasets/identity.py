@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -54,6 +56,25 @@ def was_trained_on(split: Split, packed: str | None) -> np.ndarray:
         others = from_xywh(windows["window"][windows["key"] == keys[index]].astype(np.float64))
         trained[index] = sum(intersection(box, others).sum() for box in own) > _SHARED_AREA * area(own).sum()
     return trained
+
+
+def same_bytes(paths: Sequence[str]) -> list[list[int]]:
+    """Groups of indices of equal files. Only files that share their length with another are read."""
+    lengths = list(map(_length, paths))
+    repeats = Counter(lengths)
+    suspects = [index for index, length in enumerate(lengths) if length and repeats[length] > 1]
+    digests, _ = measure_files("identity", [paths[index] for index in suspects], file_digest, "Comparing images")
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for index, digest in zip(suspects, digests.tolist(), strict=True):
+        groups.setdefault(tuple(digest), []).append(index)
+    return [group for digest, group in groups.items() if len(group) > 1 and any(digest)]
+
+
+def _length(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        return 0
 
 
 def _partly_used(split: Split) -> list[int]:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
 
 from sora_det.datasets.annotations import Kind, Split
-from sora_det.datasets.identity import file_digest
-from sora_det.datasets.image_checks import measure_files
+from sora_det.datasets.identity import same_bytes
 from sora_det.datasets.notes import MAX_EXAMPLES, Note
 from sora_det.datasets.objects import Objects
 from sora_det.geometry.boxes import area
@@ -79,7 +76,7 @@ def repeated_images(splits: Sequence[Split]) -> list[Note]:
         for index, path in enumerate(split.paths)
     ]
     within: dict[tuple[str, ...], list[str]] = {}
-    for group in _same_content([path for _, path, _ in entries]):
+    for group in same_bytes([path for _, path, _ in entries]):
         windows: dict[tuple[int, ...], dict[str, str]] = {}  # two blocks of one raster are no copies
         for name, path, window in (entries[index] for index in group):
             firsts = windows.setdefault(window, {})
@@ -137,15 +134,3 @@ def _repeated_boxes(objects: Objects) -> tuple[np.ndarray, np.ndarray]:
     same = (np.diff(images) == 0) & (np.diff(starts[order]) == 0) & (np.diff(ends[order]) == 0)
     same_class = np.diff(objects.labels[order]) == 0
     return images[1:][same & same_class], images[1:][same & ~same_class]
-
-
-def _same_content(paths: list[str]) -> Iterator[list[int]]:
-    """Groups of indices of equal files. Only files that share their length with another are read."""
-    lengths = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
-    repeats = Counter(lengths)
-    suspects = [index for index, length in enumerate(lengths) if length and repeats[length] > 1]
-    digests, _ = measure_files("identity", [paths[index] for index in suspects], file_digest, "Comparing images")
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for index, digest in zip(suspects, digests.tolist(), strict=True):
-        groups.setdefault(tuple(digest), []).append(index)
-    return (group for digest, group in groups.items() if len(group) > 1 and any(digest))

@@ -218,6 +218,12 @@ class Finder:
         return found[0] if found else None
 
 
+def bare_name(path: str) -> str:
+    """What is left of a file's name in any of the spellings that `Finder` takes."""
+    name = os.path.splitext(os.path.basename(path))[0]
+    return _as_uploaded(name[hashed.end() :] if (hashed := _HASH_PREFIX.match(name)) else name)
+
+
 def _as_uploaded(name: str) -> str:
     """Label Studio quotes names, or drops all but letters, digits and a few signs from them."""
     return re.sub(r"[^-\w.]", "", normalise_name(unquote(name)).replace(" ", "_"))

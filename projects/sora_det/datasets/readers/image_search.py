@@ -16,6 +16,7 @@ from sora_det.datasets.readers.folders import (
     LABEL_FOLDER,
     Folder,
     Tree,
+    bare_name,
     is_inner_folder,
     local_name,
     own_words,
@@ -53,7 +54,7 @@ def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, c
     best, others = _best_folder(source.path, folders, lookup, names[:: len(names) // _SAMPLE + 1])
     found = lookup.all_in(best)
     if not all(found):
-        _fill_from(tree, others, best, names, found, lookup)
+        _fill_from(tree, others, names, found, lookup)
     source.found = any(found)
     source.images = [image or os.path.join(best, name) for image, name in zip(found, names, strict=True)]
 
@@ -145,16 +146,14 @@ def _best_folder(path: str, folders: dict[str, bool], lookup: _Lookup, sample: l
     return best, [] if named else [folder for folder in folders if folder != best]
 
 
-def _fill_from(
-    tree: Tree, others: list[str], best: str, names: list[str], found: list[str | None], lookup: _Lookup
-) -> None:
+def _fill_from(tree: Tree, others: list[str], names: list[str], found: list[str | None], lookup: _Lookup) -> None:
     """Look for the missing images in the other folders, but not in one with namesakes of those found."""
-    taken = {os.path.basename(image) for image in found if image}
+    taken = {bare_name(image) for image in found if image}
     missing: dict[str, list[int]] = {}
     for index in (index for index, image in enumerate(found) if not image):
-        missing.setdefault(names[index].rpartition("/")[2], []).append(index)
+        missing.setdefault(bare_name(names[index]), []).append(index)
     for folder in others:
-        own = {os.path.basename(image) for image in tree[folder].images}
+        own = set(map(bare_name, tree[folder].images))
         if own.isdisjoint(taken):
             for index in (index for name in own & missing.keys() for index in missing[name]):
                 if found[index]:

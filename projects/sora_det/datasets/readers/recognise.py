@@ -28,12 +28,16 @@ _TITLES = "VisDrone, COCO JSON, YOLO, Pascal VOC, DOTA, CVAT, Label Studio, Labe
 
 def recognise(path: str, options: DataOptions) -> Layout:
     """The data set at an absolute path."""
+    tree = Tree(path).at(path)
+    if options.labels and not os.path.exists(options.labels) and os.path.isdir(path):
+        name = os.path.basename(options.labels)  # such as labelTxt-v1.5, of which each split has one
+        if layout := _read(tree, replace(options, labels=None), named=name):
+            return layout
     for given in filter(None, (path, options.labels)):
         if not os.path.exists(given):
             raise UserError(f"{given}: does not exist. Give a data set's folder, its data.yaml or its annotation file.")
         if given.lower().endswith(ARCHIVES) and os.path.isfile(given):
             raise UserError(f"{given}: is an archive. Unpack it and give the folder.")
-    tree = Tree(path).at(path)
     given = options.labels or tree.file
     if options.label_format == "gis" or (given and os.path.isfile(given) and is_layer_file(given)):
         return _read_layers(tree, options)
@@ -69,8 +73,8 @@ def _read_layers(tree: Tree, options: DataOptions) -> Layout:
     return Layout("gis", next(iter(splits.values())).classes, dict(readers), ledger.report)
 
 
-def _read(tree: Tree, options: DataOptions, part: Tree | None = None) -> Layout | None:
-    """With `part`, only the images in that folder of the tree are wanted."""
+def _read(tree: Tree, options: DataOptions, part: Tree | None = None, named: str | None = None) -> Layout | None:
+    """With `part`, only the images in that folder of the tree are wanted; with `named`, only labels of that name."""
     labels = tree.at(options.labels) if options.labels else tree
     formats = [format for format in FORMATS if options.label_format in (None, format.name)]
     description = _description(tree) if yolo.FORMAT in formats else None
@@ -79,13 +83,16 @@ def _read(tree: Tree, options: DataOptions, part: Tree | None = None) -> Layout 
         sources = claim_files(tree.at(tree.root), folders, formats)
     else:
         sources = claim_files(labels, folders if labels is tree else labels.folders, formats)
+    if named and not (sources := [each for each in sources if named in tree.below_root(each.path)]):
+        return None
     if description and sources and not any(source.format is yolo.FORMAT for source in sources) and not tree.file:
         description = None  # it describes labels that were never converted
-    ledger = Ledger(part or tree, chosen=bool(options.labels or options.label_format))
+    ledger = Ledger(part or tree, chosen=bool(options.labels or options.label_format or named))
     if description:
         for source in (each for each in sources if each.format is not yolo.FORMAT):
-            how = f"To use its {source.format.title} annotations, add --label-format {source.format.name}."
-            ledger.notes.say("other_labels", f"Reading {description.path}. {how}")
+            what, fix = f"{source.format.title} annotations", f"add --label-format {source.format.name}"
+            message = f"{what} that are not used, since the data file names YOLO labels. To use them, {fix}"
+            ledger.notes.add("unused_labels", message, source.files, problem=source.format.name != "visdrone")
             ledger.use(source.files)
         sources = [source for source in sources if source.format is yolo.FORMAT]
         if tree.file:
@@ -94,7 +101,7 @@ def _read(tree: Tree, options: DataOptions, part: Tree | None = None) -> Layout 
     elif not sources:
         return None
     usual = yolo.FORMAT if description else next((each.format for each in sources if each.format.per_image), None)
-    sources = match_images(tree, labels, folders, sources, usual, ledger)
+    sources = match_images(tree, labels, folders, sources, None if named else usual, ledger)
     if not description and not any(any(source.images) or source.background for source in sources):
         raise UserError(
             f"{sources[0].path}: holds YOLO labels, which are fractions of an image's size, but their images were not "

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_TEXT_BYTES
+from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Kind
-from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree, is_inner_folder
+from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree
 from sora_det.datasets.readers.layout import marks_region
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import Source
 from sora_det.geometry.boxes import area
+
+_SET_ASIDE = re.compile(r"(?<![a-z])(old|backup|bak|unused|orig|original|oriented)(?![a-z])", re.IGNORECASE)
 
 
 def without_rivals(tree: Tree, sources: Sequence[Source], ledger: Ledger) -> list[Source]:
@@ -24,14 +29,17 @@ def without_rivals(tree: Tree, sources: Sequence[Source], ledger: Ledger) -> lis
     with_images = {source.format for source in sources if source.found}
     kept: list[Source] = []
     taken: dict[str | None, Source] = {}
-    for source in sorted(sources, key=lambda each: (formats.index(each.format), not _is_plain(tree, each))):
+    for source in sorted(sources, key=lambda each: (formats.index(each.format), _is_stale(tree, each))):
         if not source.found and source.format not in (with_images or formats[:1]):
             ledger.leave("unused_labels", f"{source.format.title} files whose images were not found", source.files)
             continue
         rivals = dict.fromkeys(taken[image] for image in source.images if image in taken)
         older = next((each for each in rivals if each.format is source.format and source.format.per_image), None)
-        if older and _is_plain(tree, older) == _is_plain(tree, source):
-            raise UserError(f"{older.path} and {source.path}: both hold annotations. Choose one with --labels.")
+        if older and not (_is_stale(tree, source) > _is_stale(tree, older) or _same_files(older, source)):
+            raise UserError(
+                f"{older.path} and {source.path}: both hold annotations. Choose one with --labels, by its path; or by "
+                "its name alone, for every folder of that name."
+            )
         if older:
             _pass_over(source, f"Reading {older.path}. To use {source.path} instead, give it with --labels.", ledger)
             continue
@@ -53,10 +61,15 @@ def _pass_over(source: Source, message: str, ledger: Ledger) -> None:
     ledger.notes.say("other_labels", message)
 
 
-def _is_plain(tree: Tree, source: Source) -> bool:
-    """Whether it lies in `labels`, say, and not in `labels_old` or beside the images."""
-    names = list(filter(LABEL_FOLDER.search, tree.below_root(source.folder)))
-    return bool(names) and all(map(is_inner_folder, names))
+def _is_stale(tree: Tree, source: Source) -> bool:
+    """Whether its name sets it aside, as `labels_old` does and `labels_v2` does not."""
+    return any(map(_SET_ASIDE.search, filter(LABEL_FOLDER.search, tree.below_root(source.folder))))
+
+
+def _same_files(first: Source, second: Source) -> bool:
+    files = dict(zip(first.images, first.files, strict=True))
+    pairs = ((files.get(image), file) for image, file in zip(second.images, second.files, strict=True) if image)
+    return all(one and read_file(one, MAX_TEXT_BYTES) == read_file(other, MAX_TEXT_BYTES) for one, other in pairs)
 
 
 def _check_agreement(first: Source, second: Source) -> None:
