@@ -254,10 +254,7 @@ class Detector:
         return other
 
     def _plan(self, reader: WindowReader) -> Plan:
-        gsd, reason = getattr(reader, "gsd", None), getattr(reader, "gsd_reason", None) or "from the source"
-        if self._gsd is not None:
-            gsd, reason = self._gsd, "as given"
-        source = SourceFacts(reader.shape, gsd, reason, getattr(reader, "georeference", None) is not None)
+        source = SourceFacts.of(reader, self._gsd)
         trained = self.spec.preprocessing.scale
         # The boxes of points have one size, whatever the object's.
         if trained is None or self.spec.geometry == "point" or not _has_sides(trained, self.spec.classes):

@@ -10,10 +10,14 @@ from typing import NamedTuple
 from sora_det.geometry.detections import SourceScale
 from sora_det.geometry.resize import Shape, has_camera_aspect
 from sora_det.inference.tiling.grid import Window, plan_windows, windows_at
+from sora_det.inference.tiling.windows import WindowReader
+from sora_det.media.reader import PixelReader
 from sora_det.weights.spec import Preprocessing, Scale
 
 MAX_ENLARGEMENT = 2.0
 """Beyond the weights' own. More adds no detail, and time grows with its square."""
+MAX_PHOTO_SHRINKING = 3
+"""Beyond that of a frame. After a take-off from a cliff or a roof, the recorded height can be near 0."""
 FRAME_SPREAD = 1.6
 """The factor by which the GSDs of camera frames lie around their median: that of the quartiles in VisDrone."""
 SIZE_TOLERANCE = 1.6
@@ -26,12 +30,29 @@ Inference = Callable[[float | None], float | None]
 
 
 class SourceFacts(NamedTuple):
-    """What is known of a source without looking at its pixels. `gsd_reason` says where the GSD is from."""
+    """What is known of a source without looking at its pixels.
+
+    Attributes:
+        gsd_reason: where the GSD is from.
+        from_camera: whether that is a photo's height and focal length.
+    """
 
     shape: Shape
     gsd: float | None = None
     gsd_reason: str = "as given"
     georeferenced: bool = False
+    from_camera: bool = False
+
+    @classmethod
+    def of(cls, reader: WindowReader, given_gsd: float | None = None) -> SourceFacts:
+        """A reader of the caller's own needs no more than a shape."""
+        georeferenced = getattr(reader, "georeference", None) is not None
+        if given_gsd is not None:
+            return cls(reader.shape, given_gsd, georeferenced=georeferenced)
+        if isinstance(reader, PixelReader):
+            return cls(reader.shape, reader.gsd, reader.gsd_reason or "", georeferenced, not georeferenced)
+        reason = getattr(reader, "gsd_reason", None) or "from its reader"
+        return cls(reader.shape, getattr(reader, "gsd", None), reason, georeferenced)
 
 
 class Plan(NamedTuple):
@@ -80,6 +101,9 @@ class ScaleRule:
         zoom, native = source.gsd / trained.gsd, max(trained.zoom, 1)
         if trained.frames:  # enlarging adds no detail, so it stops where the range of trained sizes begins
             zoom = min(zoom, max(native, zoom / FRAME_SPREAD))
+        least = self.preprocessing.size / max(source.shape) / MAX_PHOTO_SHRINKING
+        if source.from_camera and trained.frames and zoom < least:
+            return least, f"{known}; shrunk less than that, since the ground may lie below the take-off point"
         most = MAX_ENLARGEMENT * native
         if zoom <= most:
             return zoom, known
