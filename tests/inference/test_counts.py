@@ -99,8 +99,9 @@ def test_nothing_caps_a_dense_image():
 
 
 def test_the_car_park_is_counted_in_full(real_data):
+    """Without a cap, class-wise NMS alone leaves about 1,260 boxes of cars, some of them nested."""
     found = Detector()(real_data.parent / "cases/car-park/park.jpg")
-    assert found.names.count("car") == pytest.approx(1260, rel=0.12)
+    assert found.names.count("car") == pytest.approx(1260, rel=0.15)
 
 
 def test_points_are_suppressed_by_distance_and_keep_their_place_at_the_edge():

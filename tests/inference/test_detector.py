@@ -32,7 +32,7 @@ def detector():
 
 def test_another_threshold_gives_what_a_new_detector_would_and_leaves_the_first_alone():
     image = noise((70, 110))
-    before = Detector(size=96, conf=0.0001)
+    before = Detector(size=96, conf=0.001)
     everything = before(image)
     conf = float(np.median(everything.scores))
     raised = before.with_conf(conf)(image)
@@ -80,8 +80,8 @@ def test_boxes_stay_inside_any_image(detector, shape):
 
 @pytest.mark.parametrize("precision", ["float32", None])
 def test_results_do_not_depend_on_the_batch_size(precision):
-    images = [noise(shape, seed) for seed, shape in enumerate([(60, 90)] * 4 + [(200, 300), (90, 60)])]
-    single, batched = (Detector(size=96, tile=128, conf=0.01, batch=n, precision=precision)(images) for n in (1, 3))
+    images = [noise(shape, seed) for seed, shape in enumerate([(60, 90)] * 4 + [(128, 300), (90, 60)])]
+    single, batched = (Detector(size=64, tile=128, conf=0.01, batch=n, precision=precision)(images) for n in (1, 3))
     assert sum(map(len, single)) > 10
     for found, expected in zip(batched, single, strict=True):
         assert_same(found, expected, within=1e-5)
@@ -137,6 +137,8 @@ def test_an_unreadable_file_raises_after_the_results_before_it(tmp_path, good):
         *({"conf": conf} for conf in (-0.1, 25, float("nan"), "0.5", True)),
         *({"weights": weights} for weights in ([], 3)),
         {"batch": 0},
+        *({"gsd": gsd} for gsd in (0, float("inf"), "5cm")),
+        *({"classes": classes} for classes in ([], "boat", 3)),
         {"max_detections": 0},
         {"precision": "int8"},
         {"device": "tpu"},

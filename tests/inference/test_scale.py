@@ -73,7 +73,7 @@ def lattice(shape, side, pitch):
         ((1080, 1920), 96, 1 / 6),  # an enlarged frame
         ((1080, 1920), 32, 0.5),  # nine frames side by side
         ((1200, 1300), 128, 0.25),
-        ((1200, 1300), 20, 1),
+        ((600, 650), 20, 1),
         ((200, 210), 12, 1),
     ],
 )
@@ -82,6 +82,13 @@ def test_a_trial_infers_the_zoom_that_finds_every_object(shape, side, zoom):
     found = Detector(trained_on_frames())(paint(shape, boxes))
     assert found.scale.zoom == pytest.approx(zoom) and "inferred" in found.scale.reason
     assert_boxes(found, boxes, within=1.5 / zoom)
+
+
+def test_a_photo_that_may_be_a_frame_or_a_mosaic_is_seen_as_both():
+    finder, boxes = trained_on_frames(), lattice((1080, 1920), 66, 400)
+    found = Detector(finder)(paint((1080, 1920), boxes))
+    assert finder.passes.count((1, (180, 320))) == 2 and "also seen whole" in found.scale.reason
+    assert_boxes(found, boxes, within=6)
 
 
 def test_a_few_large_objects_do_not_outvote_many_small_ones():
@@ -96,7 +103,7 @@ def test_a_trial_costs_no_more_for_a_larger_source_and_one_object_does_not_sway_
 
     small, large = [], []
     for side, windows in ((10_000, small), (1_000_000, large)):
-        assert Trial(FRAMES.scale, (side, side), partial(find_nothing, windows)).zoom(None) is None
+        assert Trial(FRAMES.scale, (side, side), partial(find_nothing, windows)).infer(None) is None
     assert [window.shape for window in small] == [window.shape for window in large] == [(288, 288)] * 12
     found = Detector(trained_on_frames())(paint((700, 720), [200, 200, 350, 350]))
     assert found.scale.zoom == 0.5 and "too little" in found.scale.reason

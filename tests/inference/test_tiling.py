@@ -194,7 +194,8 @@ def test_nodata_is_not_run():
 
 def test_a_huge_window_is_read_in_pieces(monkeypatch):
     monkeypatch.setattr(pixels, "MAX_READ_PIXELS", 300 * 300)
-    monkeypatch.setattr(pixels, "_PIECE", 200)
+    monkeypatch.setattr("sora_det.media.reader._PIECE", 200)
+    monkeypatch.setattr("sora_det.media.reader.MAX_READ_PIXELS", 300 * 300)
     box = [150, 130, 700, 480]
     reader = Reader(paint((703, 1001), box))
     assert_boxes(Detector(ShapeFinder(320), tile="off")(reader), box, within=4)

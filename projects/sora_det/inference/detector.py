@@ -259,7 +259,7 @@ class Detector:
         # The boxes of points have one size, whatever the object's.
         if trained is None or self.spec.geometry == "point" or not _has_sides(trained, self.spec.classes):
             return self._rule.plan(source)
-        return self._rule.plan(source, Trial(trained, reader.shape, partial(self._try_window, reader)).zoom)
+        return self._rule.plan(source, Trial(trained, reader.shape, partial(self._try_window, reader)).infer)
 
     def _try_window(self, reader: WindowReader, window: Window) -> Detections | None:
         """One plain pass of the lead network, which no option changes."""
@@ -314,18 +314,19 @@ class Detector:
         min_score = float(np.array(self.thresholds)[self._wanted].min())
         if self._views.votes or len(jobs[0].plan.windows) > 1:
             min_score = min(min_score, MIN_VOTE)
-        results = self._views.detect(images, window.shape, min_score, self._limit(window))
+        results = self._views.detect(images, window.shape, min_score, self._limit(jobs[0]))
         read, whole = images[0].shape[:2], (window.height, window.width)
         return [
             (job._replace(pixels=None), rescale(detections, read, whole))
             for job, detections in zip(jobs, results, strict=True)
         ]
 
-    def _limit(self, window: Window) -> int | None:
-        """The most boxes of one window. The weights' cap holds for a square of their size, and grows with the area."""
+    def _limit(self, job: _Job) -> int | None:
+        """The most boxes of one window. The weights' cap holds for a frame; a tile gets as many for its area."""
         if not self._scoring:
             return None
-        frames = math.prod(window.shape) / max(self.size, self.spec.preprocessing.size) ** 2
+        frame_area = max(self.size, self.spec.preprocessing.size) ** 2 * (9 / 16 if len(job.plan.windows) > 1 else 1)
+        frames = math.prod(job.window.shape) / frame_area
         return self._max_detections or math.ceil(self.spec.max_detections * max(frames, 1))
 
 

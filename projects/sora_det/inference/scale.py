@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from sora_det.geometry.detections import SourceScale
 from sora_det.geometry.resize import Shape, has_camera_aspect
 from sora_det.inference.tiling.grid import Window, plan_windows, windows_at
 from sora_det.inference.tiling.windows import WindowReader
+from sora_det.inference.trial import Inferred
 from sora_det.media.reader import PixelReader
 from sora_det.weights.spec import Preprocessing, Scale
 
@@ -25,8 +25,8 @@ SIZE_TOLERANCE = 1.6
 LARGEST_PHOTO = 12_000
 SMALLEST_FRAME = 640
 
-Inference = Callable[[float | None], float | None]
-"""`Trial.zoom` for the source at hand."""
+Inference = Callable[[float | None], Inferred | None]
+"""`Trial.infer` for the source at hand."""
 
 
 class SourceFacts(NamedTuple):
@@ -62,6 +62,14 @@ class Plan(NamedTuple):
     windows: list[Window]
 
 
+class _Choice(NamedTuple):
+    """A zoom at the weights' own size. With `overview`, the image is also seen whole, and the two vote."""
+
+    zoom: float
+    reason: str
+    overview: bool = False
+
+
 @dataclass(frozen=True)
 class ScaleRule:
     """Chooses each source's zoom and windows.
@@ -88,13 +96,16 @@ class ScaleRule:
         elif trained is None:
             windows, reason = self._without_stored_scale(source.shape)
         else:
-            zoom, reason = self._zoom(trained, source, infer)
+            zoom, reason, overview = self._zoom(trained, source, infer)
             zoom *= self.long_side / self.preprocessing.size
-            return Plan(SourceScale(zoom, source.gsd, reason), windows_at(source.shape, zoom, self.long_side))
+            if overview:
+                windows = plan_windows(source.shape, self.long_side, "auto", auto_scale=zoom)
+            else:
+                windows = windows_at(source.shape, zoom, self.long_side)
+            return Plan(SourceScale(zoom, source.gsd, reason), windows)
         return Plan(SourceScale(max(window.scale for window in windows), source.gsd, reason), windows)
 
-    def _zoom(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> tuple[float, str]:
-        """The zoom at the weights' own size, and the reason for it."""
+    def _zoom(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> _Choice:
         if source.gsd is None or trained.gsd is None:
             return self._zoom_from_pixels(trained, source, infer)
         known = f"{_length(source.gsd)} per pixel ({source.gsd_reason}), for weights trained at {_length(trained.gsd)}"
@@ -103,34 +114,36 @@ class ScaleRule:
             zoom = min(zoom, max(native, zoom / FRAME_SPREAD))
         least = self.preprocessing.size / max(source.shape) / MAX_PHOTO_SHRINKING
         if source.from_camera and trained.frames and zoom < least:
-            return least, f"{known}; shrunk less than that, since the ground may lie below the take-off point"
+            return _Choice(least, f"{known}; shrunk less than that, since the ground may lie below the take-off point")
         most = MAX_ENLARGEMENT * native
         if zoom <= most:
-            return zoom, known
+            return _Choice(zoom, known)
         if zoom <= 2 * most:
-            return most, f"{known}: so coarse that the smaller objects will be missed"
-        zoom, reason = self._zoom_from_pixels(trained, source, infer)
-        return zoom, f"{known}: too coarse to show their objects, if true; instead {reason}"
+            return _Choice(most, f"{known}: so coarse that the smaller objects will be missed")
+        choice = self._zoom_from_pixels(trained, source, infer)
+        return choice._replace(reason=f"{known}: too coarse to show their objects, if true; instead {choice.reason}")
 
-    def _zoom_from_pixels(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> tuple[float, str]:
+    def _zoom_from_pixels(self, trained: Scale, source: SourceFacts, infer: Inference | None) -> _Choice:
         as_frame = self.preprocessing.size / max(source.shape)
-        whole = as_frame, f"a frame, seen whole at {self.long_side} px as in training"
-        usual = trained.zoom, "taken to have the resolution of the training images"
+        whole = _Choice(as_frame, f"a frame, seen whole at {self.long_side} px as in training")
+        usual = _Choice(trained.zoom, "taken to have the resolution of the training images")
         ratio = trained.zoom / as_frame  # of its long side to a typical training image's
         may_be_frame = trained.frames and not source.georeferenced and max(source.shape) <= LARGEST_PHOTO
         if may_be_frame and (infer is None or self._is_ordinary_frame(source.shape, ratio)):
             return whole
         if infer is None or (not trained.frames and ratio <= SIZE_TOLERANCE):
             return usual
-        zoom = infer(as_frame if may_be_frame and ratio > 1 and has_camera_aspect(source.shape) else None)
-        if zoom is None:
-            return trained.zoom, f"{usual[1]}, since a trial found too little to go by"
-        return zoom, "inferred from the sizes of the objects that a trial found"
+        inferred = infer(as_frame if may_be_frame and ratio > 1 and has_camera_aspect(source.shape) else None)
+        if inferred is None:
+            return usual._replace(reason=f"{usual.reason}, since a trial found too little to go by")
+        doubt = ", and also seen whole, since that was about as likely" if inferred.doubtful else ""
+        reason = f"inferred from the sizes of the objects that a trial found{doubt}"
+        return _Choice(inferred.zoom, reason, inferred.doubtful)
 
     def _is_ordinary_frame(self, shape: Shape, ratio: float) -> bool:
         if ratio > SIZE_TOLERANCE:
             return False
-        if self.size is not None or math.isclose(ratio, 1, rel_tol=0.05):
+        if self.size is not None:
             return True
         return has_camera_aspect(shape) and (max(shape) >= SMALLEST_FRAME or ratio >= 1 / SIZE_TOLERANCE)
 

@@ -24,6 +24,8 @@ LEAST_SIZE = 0.8
 """Of the median object, relative to training's. Below this a larger zoom finds clearly more."""
 LEAST_CHIP_SIZE = 0.5
 """The same for weights trained on chips, whose own chips get no trial: a mosaic of them must keep their zoom."""
+DOUBTFUL_SIZE = 0.5
+"""A photo whose median object, seen whole, lies between this and `LEAST_SIZE` may be a frame or a mosaic."""
 GREATEST_SIZE = 3.0
 EVIDENCE = 2.5
 """The sum of scores that it takes to leave the weights' usual zoom. A few false alarms must not."""
@@ -35,6 +37,13 @@ _MAX_TRIES = 48
 _WHOLE_PIXELS = 1.5 * _WINDOWS * _SIDE**2
 _COARSER = 3
 _PLASTIC = 1.324717957244746  # steps of its inverse powers spread any number of points evenly over a square
+
+
+class Inferred(NamedTuple):
+    """A trial's result. If `doubtful`, the zoom that shows the photo whole is about as likely."""
+
+    zoom: float
+    doubtful: bool = False
 
 
 class _Sample(NamedTuple):
@@ -58,7 +67,7 @@ class Trial:
     shape: Shape
     detect: Callable[[Window], Detections | None]
 
-    def zoom(self, as_frame: float | None) -> float | None:
+    def infer(self, as_frame: float | None) -> Inferred | None:
         """The weights' usual zoom times a power of 2, or `as_frame`, which shows a photo whole. None without evidence.
 
         The steps are coarse and the accepted range wide, so that parts of one scene get the same zoom.
@@ -69,12 +78,13 @@ class Trial:
         if evidence < EVIDENCE and self._fits(2 * usual):
             size, evidence = _median_size([*samples, self._sample(2 * usual)])
         if as_frame and evidence >= FRAME_EVIDENCE and size * as_frame >= least:
-            return as_frame
+            return Inferred(as_frame)
         if evidence < EVIDENCE:
             return None
         if size * usual < least:
-            return 2 * usual
-        return usual / 2 ** max(0, math.ceil(math.log2(size * usual / GREATEST_SIZE)))
+            return Inferred(2 * usual)
+        halvings = max(0, math.ceil(math.log2(size * usual / GREATEST_SIZE)))
+        return Inferred(usual / 2**halvings, as_frame is not None and size * as_frame >= DOUBTFUL_SIZE)
 
     def _fits(self, zoom: float) -> bool:
         return math.prod(self.shape) * zoom**2 <= _WHOLE_PIXELS
