@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import rasterio
 
 from helpers.predict_cases import records, save_raster, scene
 from sora_det import Detector, UserError
@@ -76,6 +77,13 @@ def test_only_the_windows_part_is_fetched(tmp_path, https, monkeypatch):
     reader = open_pixels(f"https://{https.address}/a.tif")
     np.testing.assert_array_equal(reader.read(700, 800, 100, 200), pixels[700:800, 800:1000])
     assert reader.gsd == 0.05 and https.sent < size / 8
+
+
+def test_a_mask_at_the_files_end_is_honoured(tmp_path, https):
+    mask = np.tile(np.arange(400) < 200, (400, 1))
+    with rasterio.open(save_raster(tmp_path / "a.tif", scene(shape=(400, 400)), **TILES), "r+") as file:
+        file.write_mask(mask)
+    np.testing.assert_array_equal(open_pixels(f"https://{https.address}/a.tif").valid_mask(400), mask)
 
 
 def test_detector_and_predict_take_an_address_and_keep_its_key(tmp_path, https, finder, caplog):

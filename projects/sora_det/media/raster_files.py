@@ -120,9 +120,12 @@ class RasterFile:
         self._name_bands()
 
     @contextmanager
-    def open(self, window: Window | None = None, *, georeferenced: bool = False) -> Iterator[Any]:
+    def open(self, window: Window | None = None, *, georeferenced: bool = False, overviews: bool = False) -> Iterator[Any]:
         """The data set, of which only `window` will be read. Looking up the CRS is most of the time of opening."""
         options = {} if georeferenced or self.mosaic else {"GEOREF_SOURCES": "NONE"}
+        if self.remote and not overviews:
+            # This has GDAL fetch the file's other directories while it opens it. Later, it would hold the GIL for that.
+            options["OVERVIEW_LEVEL"] = "NONE"
         try:
             name = self.mosaic.document(window) if self.mosaic else self._name
             with open_with_gdal(name, DRIVERS[self._format], self._settings, **options) as file:
@@ -141,13 +144,13 @@ class RasterFile:
 
         A `shape` has them shrunk, and may be given only if the file `has_overviews`.
         """
-        shape = shape or (window.height, window.width)
+        shrunk, shape = shape is not None, shape or (window.height, window.width)
         if self._palette is not None or self._inks:
             stored = [0, 1, 2, 3] if self._inks else [0]
         else:
             stored = list(dict.fromkeys(places))
         masks = []
-        with self.open(window) as file:
+        with self.open(window, overviews=shrunk) as file:
             values = np.empty((*shape, len(stored)), self._stored_type)
             file.read([place + 1 for place in stored], window=window, out=values.transpose(2, 0, 1))
             if self._alpha is not None and self._alpha not in stored:
@@ -167,7 +170,7 @@ class RasterFile:
         """Within the file. One that names another file for them is not asked, since GDAL would open that."""
         if self.mosaic or self._mask_file or self._inks:
             return False
-        with self.open() as file:
+        with self.open(overviews=True) as file:
             return not file.tags(ns="OVERVIEWS") and bool(file.overviews(1))
 
     def scattered_windows(self) -> Iterator[Window]:
