@@ -118,6 +118,11 @@ class BlockCache:
         self._lock = threading.Lock()
 
 
+def _after_fork() -> None:
+    for cache in list(_caches):
+        cache._after_fork()
+
+
 _caches: weakref.WeakSet[BlockCache] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [cache._after_fork() for cache in list(_caches)])
+    os.register_at_fork(after_in_child=_after_fork)

@@ -85,7 +85,8 @@ class RasterFile:
 
     def __init__(self, location: str) -> None:
         self.location, self.remote = location, is_address(location)
-        self.orientation, self._format, self.mosaic, self._settings = 1, "TIFF", None, {}
+        self.orientation, self._format, self.mosaic = 1, "TIFF", None
+        self._settings: dict[str, Any] = {}
         aux, self._mask_file = AuxFile(), None
         if self.remote:
             from sora_det.media.remote import gdal_address
@@ -120,7 +121,9 @@ class RasterFile:
         self._name_bands()
 
     @contextmanager
-    def open(self, window: Window | None = None, *, georeferenced: bool = False, overviews: bool = False) -> Iterator[Any]:
+    def open(
+        self, window: Window | None = None, *, georeferenced: bool = False, overviews: bool = False
+    ) -> Iterator[Any]:
         """The data set, of which only `window` will be read. Looking up the CRS is most of the time of opening."""
         options = {} if georeferenced or self.mosaic else {"GEOREF_SOURCES": "NONE"}
         if self.remote and not overviews:

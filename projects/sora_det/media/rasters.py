@@ -71,7 +71,8 @@ class Raster(PixelReader):
     def samples(self, count: int) -> np.ndarray:
         if math.prod(self._file.shape) <= _SMALL_PIXELS:
             return sample_values(*self._file.read(self._places, self._all), count)
-        samples, blocks = [], min(_SAMPLE_BLOCKS, count // 64 + 1, (1 << 26) // math.prod(self._file.block) + 16)
+        samples: list[np.ndarray] = []
+        blocks = min(_SAMPLE_BLOCKS, count // 64 + 1, (1 << 26) // math.prod(self._file.block) + 16)
         plain = [np.empty((0, len(self._places)), self.dtype)]
         for window in self._file.scattered_windows():
             values, valid = self._file.read(self._places, window)

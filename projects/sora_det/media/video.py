@@ -109,7 +109,7 @@ class Video:
             for packet in self._container.demux():
                 if packet.pts is not None and packet.time_base:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-                if packet.stream.index != self._stream.index:
+                if packet.stream is None or packet.stream.index != self._stream.index:
                     continue
                 packets += packet.size > 0
                 yield from decode(packet)
