@@ -15,6 +15,7 @@ from helpers.dataset_cases import (
     coco_content,
     make_scenes,
     write,
+    write_coco,
     write_cvat,
     write_data,
     write_voc,
@@ -92,6 +93,31 @@ def test_images_spread_over_folders_are_found_by_name(tmp_path, format):
     assert_holds(open_dataset(tmp_path).split(), scenes)
 
 
+def test_a_flight_whose_photos_are_gone_does_not_take_anothers(tmp_path):
+    write_coco(SCENES, tmp_path / "images" / "day1", tmp_path / "annotations" / "day1.json")
+    write(tmp_path / "annotations" / "day2.json", json.dumps(coco_content(OTHERS)))
+    with pytest.raises(UserError, match=r"day2.json: names images like those in .*day1"):
+        open_dataset(tmp_path / "annotations" / "day2.json")
+
+
+def test_an_export_without_images_keeps_its_splits(tmp_path):
+    parts = {"train": SCENES, "valid": make_scenes(2, "v")}
+    for name, scenes in parts.items():
+        write_yolo(scenes, tmp_path / "photos", tmp_path / "export" / f"obj_{name}_data")
+    write(tmp_path / "export" / "obj.names", "0: car\n1: van\n2: bus")
+    for dataset in (open_dataset(tmp_path), open_dataset(tmp_path / "photos", {"labels": tmp_path / "export"})):
+        for split, scenes in zip(dataset.for_training(), parts.values(), strict=True):
+            assert_holds(split, scenes)
+
+
+def test_an_image_whose_label_file_is_misnamed_is_no_background(tmp_path):
+    write_data("yolo", SCENES, tmp_path)
+    (tmp_path / "labels" / "a003.txt").rename(tmp_path / "labels" / "a003_label.txt")
+    dataset = open_dataset(tmp_path)
+    assert_holds(dataset.split(), SCENES[:3])
+    assert set(notes(dataset)) == {"unused_labels", "unlabelled_images"}
+
+
 def test_each_folder_follows_its_own_class_list(tmp_path):
     for name, classes in (("a", "car\nvan\nbus"), ("b", "Bus\nship\ncar")):
         write_yolo(SCENES[:1], tmp_path / name, tmp_path / name)
@@ -167,6 +193,16 @@ def test_images_that_no_list_names_are_reported(tmp_path):
     write_data("voc", SCENES, tmp_path)
     write(tmp_path / "ImageSets" / "Main" / "train.txt", "a000\na001\na002")
     assert notes(open_dataset(tmp_path))["unused_images"].examples == (str(tmp_path / "images" / "a003.jpg"),)
+
+
+def test_a_list_tells_namesakes_apart_by_their_folders(tmp_path):
+    for day, scenes in (("day1", SCENES), ("day2", OTHERS)):
+        write_voc(scenes, tmp_path / "JPEGImages" / day, tmp_path / "Annotations" / day)
+    listing = write(tmp_path / "ImageSets" / "Main" / "val.txt", "day1/a000\nday2/a002")
+    assert_holds(open_dataset(tmp_path).split(), [SCENES[0], OTHERS[2]])
+    write(listing, "a000")
+    with pytest.raises(UserError, match=r"val.txt, line 1: could mean"):
+        open_dataset(tmp_path).split()
 
 
 def test_two_formats_for_the_same_images(tmp_path):

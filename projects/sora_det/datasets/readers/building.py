@@ -94,7 +94,7 @@ def build_layout(
     spelt = joined_classes([[n for n in piece.names if not marks_region(n)] for piece in used if not numbers])
     classes = joined_classes([*lists, numbers, sorted(spelt, key=normalise_name)])
     if not distinct_classes(classes, root):
-        raise UserError(
+        raise next(filter(None, (members.failure for members in splits.values())), None) or UserError(
             f"{first.path if first else root}: holds no objects, and lists no classes. Name them in a classes.txt "
             "beside the labels, or under COCO's `categories`."
         )

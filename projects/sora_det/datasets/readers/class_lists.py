@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sora_det.common.errors import UserError
+from sora_det.common.limits import MAX_CLASSES
 from sora_det.common.names import normalise_name
 from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree, is_inner_folder
 from sora_det.datasets.readers.layout import distinct_classes
@@ -68,7 +70,7 @@ class ClassLists:
     def plain(self, place: str) -> ClassList | None:
         if place not in self._plain:
             paths = class_list_files(self._tree[place])
-            lists = [ClassList(path, distinct_classes([name for _, name in read_lines(path)], path)) for path in paths]
+            lists = [ClassList(path, distinct_classes(_names_in(path), path)) for path in paths]
             lists.sort(key=lambda each: (os.path.basename(each.path).lower() != "classes.txt", -len(each.names)))
             if other := next((each for each in lists[1:] if not _agree(lists[0], each)), None):
                 raise _conflict(lists[0], other)
@@ -111,6 +113,13 @@ class ClassLists:
             if parent == place or not (inner or below_labels or (self._tree.holds(place) and place != self._tree.root)):
                 return
             place = parent
+
+
+def _names_in(path: str) -> list[str]:
+    """Its lines, without their numbers if they are written as `0 car` or `0: car`."""
+    lines = [line for _, line in read_lines(path)]
+    names = [re.sub(rf"^{number}\s*[\s:,]\s*", "", line) for number, line in enumerate(lines[:MAX_CLASSES])]
+    return names if len(lines) <= MAX_CLASSES and all(map(str.__ne__, names, lines)) else lines
 
 
 def _list_of(description: Description) -> ClassList:

@@ -31,7 +31,7 @@ from sora_det.datasets.readers.table import Header
 _POOLS = {"train": "trainval", "val": "trainval", "test-dev": "test", "test-challenge": "test"}
 _SAMPLE = 50
 _FRAME_NUMBER = re.compile(r"(frame|img|image)?[-_]?(\d{1,9})", re.IGNORECASE)
-_GIVE_BOTH = "Give the images' folder with --data and this file with --labels."
+_GIVE_BOTH = "Give the images' folder with --data and this file with --labels, or name the file like that folder."
 
 
 def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, chosen: bool) -> None:
@@ -53,6 +53,8 @@ def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, c
     folders = _candidates(tree, source.path, chosen)
     best, others = _best_folder(source.path, folders, lookup, names[:: len(names) // _SAMPLE + 1])
     found = lookup.all_in(best)
+    if any(found) and not chosen:
+        _refuse_anothers(tree, source.path, best)
     if not all(found):
         _fill_from(tree, others, names, found, lookup)
     source.found = any(found)
@@ -144,6 +146,15 @@ def _best_folder(path: str, folders: dict[str, bool], lookup: _Lookup, sample: l
                 raise UserError(f"{path}: could be about {clash[0]} or about {clash[1]}. {_GIVE_BOTH}")
     named = ranks[best][2] > len(own_words(common_folder([best, path])))
     return best, [] if named else [folder for folder in folders if folder != best]
+
+
+def _refuse_anothers(tree: Tree, path: str, folder: str) -> None:
+    """`day2.json` must not take the photos in `day1`, which `day1.json` beside it is named for."""
+    words, (here, suffix) = sorted(own_words(folder)), (os.path.dirname(path), os.path.splitext(path)[1])
+    if not Counter(words) <= Counter(own_words(path)) and not split_word(os.path.basename(folder)):
+        for other in tree[here].files(suffix.lower())[:1000]:
+            if sorted(own_words(other.rpartition(".")[0])) == words:
+                raise UserError(f"{path}: names images like those in {folder}, which go with {other}. {_GIVE_BOTH}")
 
 
 def _fill_from(tree: Tree, others: list[str], names: list[str], found: list[str | None], lookup: _Lookup) -> None:

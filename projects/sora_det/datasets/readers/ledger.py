@@ -19,6 +19,7 @@ _LABELS = (".txt", ".xml", ".jsonl", ".csv", ".tsv", ".xlsx", ".mat", ".kml", *L
 _LISTS = (".names", ".labels", ".yaml", ".yml")
 _PICTURES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".heic", ".heif", ".avif", ".gif", ".ecw", ".sid", ".ppm")
 _VIDEOS = (".mp4", ".mov", ".avi", ".mkv", ".m4v", ".mpg", ".webm")
+_SETTINGS = re.compile(r"(labelmap\.txt|\.ya?ml|\.labels)$|[\\/]ImageSets[\\/]", re.IGNORECASE)
 _NO_LABELS = re.compile(r"(readme|licen[cs]e|notes\.json$|dataset_meta\.json$)|.*\.(aux|tif|shp)\.xml$", re.IGNORECASE)
 
 
@@ -67,8 +68,8 @@ class Ledger:
         add("other_files", "Archives, which are not looked into", left(*ARCHIVES), problem=False)
         passed = [path for path in folder.passed_over if path not in settled]
         add("other_files", "Results of earlier runs, which are passed over", passed, problem=False)
-        lists = [path for path in left(".txt", *_LISTS) if not path.lower().endswith(".txt") or is_class_list(path)]
-        add("other_files", "Class lists and settings that the labels do not need", lists, problem=False)
+        lists = [path for path in left(".txt", *_LISTS) if _SETTINGS.search(path) or is_class_list(path)]
+        add("other_files", "Lists and settings that the labels do not need", lists, problem=False)
         settled.update(lists)
         for suffix in _LABELS:
             if files := left(suffix):

@@ -65,7 +65,8 @@ class Pairing:
             if not likeness:
                 continue
             best = [self._tree[path] for path in likeness if likeness[path] == max(likeness.values())]
-            if self._allowed is None and not any(map(LABEL_FOLDER.search, self._tree.below_root(source.path))):
+            names = self._tree.below_root(source.path)
+            if self._allowed is None and not any(LABEL_FOLDER.search(n) or n.startswith("obj_") for n in names):
                 if (split_word(best[0].path[len(self._tree.root) :]) or "").startswith("test"):
                     continue  # results for a test server
                 raise UserError(
@@ -121,9 +122,10 @@ def settle(tree: Tree, source: Source, ledger: Ledger) -> None:
     if len(owners) - bool(lost) < len(source.files) - len(lost):
         image, file = next((i, f) for i, f in zip(source.images, source.files, strict=True) if i and owners[i] != f)
         raise UserError(f"{image}: both {file} and {owners[image]} annotate it. Remove one of them.")
+    source.strays = [source.files[index] for index in lost]
     if source.format.numbered:
         message = "Label files without an image of their name"
-        ledger.leave("unused_labels", message, [source.files[index] for index in lost])
+        ledger.leave("unused_labels", message, source.strays)
         return
     found = next(filter(None, source.images), None)
     expected = os.path.dirname(found) if found else os.path.join(base_of(source.path), "images")

@@ -113,7 +113,7 @@ def _read(tree: Tree, options: DataOptions, part: Tree | None = None, named: str
     class_lists.assign(sources, description, ledger)
     for table in filter(None, (source.table for source in sources)):
         note_remarks(table, ledger)
-    splits = Splitter(tree, class_lists, ledger, options.unlabelled).split(sources, description)
+    splits = Splitter(tree, labels, class_lists, ledger, options.unlabelled).split(sources, description)
     if part and not (splits := _within(splits, part)):
         return None
     return build_layout(tree.root, splits, ledger, description, skip_empty=options.unlabelled == "skip")

@@ -65,6 +65,7 @@ class Source:
         images: the image of each file or record; None for those that are not used.
         found: whether any of those images exists.
         table: the one file's records.
+        strays: the files for which no image was found.
         background: further images, known to hold no objects.
     """
 
@@ -74,6 +75,7 @@ class Source:
     images: list[str | None] = field(default_factory=list)
     found: bool = False
     table: Table | None = None
+    strays: list[str] = field(default_factory=list)
     background: list[str] = field(default_factory=list)
     class_list: ClassList | None = None
     _folders: tuple[object, dict[str, list[int]]] = field(default=(None, {}), repr=False)

@@ -19,6 +19,7 @@ from sora_det.datasets.readers.folders import (
     is_plain_split,
     split_word,
     stem,
+    stems,
     without_split,
 )
 from sora_det.datasets.readers.ledger import Ledger
@@ -44,10 +45,13 @@ class Members:
 
 
 class Splitter:
-    """Sorts a tree's images into splits. `unlabelled` is the option of that name."""
+    """Sorts a tree's images into splits. `labels` is the tree of the sources, and `unlabelled` the option."""
 
-    def __init__(self, tree: Tree, class_lists: ClassLists, ledger: Ledger, unlabelled: str | None) -> None:
+    def __init__(
+        self, tree: Tree, labels: Tree, class_lists: ClassLists, ledger: Ledger, unlabelled: str | None
+    ) -> None:
         self._tree, self._class_lists, self._ledger, self._unlabelled = tree, class_lists, ledger, unlabelled
+        self._labels = tree if tree.holds(labels.root) else labels
         self._splits: dict[str, Members] = defaultdict(Members)
         self._listed: set[str] = set()  # folders whose images belong to a split only if a list says so
 
@@ -75,14 +79,20 @@ class Splitter:
         rest = groups.pop("", [])
         for path, group in groups.items():
             description = self._class_lists.description(os.path.dirname(path))
-            entries = [entry for each in (description.splits if description else {}).values() for entry in each]
-            places = [place for entry in entries if description and (place := description.place(self._tree, entry))]
-            inside = all(place.startswith(os.path.dirname(path)) for place in places)
-            if description and places and inside and len(places) >= len(entries) - ("test" in description.splits):
+            if description and self._fits(description):
                 self._follow(path, group, self._described(description))
             else:
                 rest += group
         return rest
+
+    def _fits(self, description: Description) -> bool:
+        """Whether it names images, all of which are there, below its own folder."""
+        try:
+            splits = [description.images(self._tree, name) for name in description.present(self._tree)]
+        except UserError:
+            return False
+        inside = os.path.join(os.path.dirname(description.path), "")
+        return bool(splits) and all(image.startswith(inside) for images in splits for image in images)
 
     def _by_lists(self, sources: Sequence[Source]) -> list[Source]:
         """Follow VOC's `ImageSets` and Darknet's `train.txt`, where the folders do not tell the splits apart."""
@@ -90,7 +100,7 @@ class Splitter:
         groups: dict[str, list[Source]] = defaultdict(list)
         for source in sources:
             place = ""
-            for each in self._list_folders(source) if source.format.per_image and not self._tree.file else ():
+            for each in self._list_folders(source) if source.format.per_image and not self._labels.file else ():
                 if each not in found:
                     lists = split_lists(self._tree[each])
                     found[each] = {name: path for name, path in lists.items() if _lists_images(path, sources)}
@@ -101,7 +111,7 @@ class Splitter:
         rest = groups.pop("", [])
         for place, group in groups.items():
             self._ledger.use(found[place].values())
-            if len({split_word(source.path[len(self._tree.root) :]) for source in group} - {None}) > 1:
+            if len({split_word(source.path[len(self._labels.root) :]) for source in group} - {None}) > 1:
                 rest += group
                 continue
             images = dict.fromkeys(image for source in group for image in source.images if image)
@@ -113,11 +123,13 @@ class Splitter:
         return rest
 
     def _list_folders(self, source: Source) -> Iterable[str]:
-        place = base_of(source.path)
-        yield from filter(None, (self._tree.descend(place, names) for names in _LIST_FOLDERS))
-        yield place
-        while self._tree.holds(place) and place != self._tree.root:
-            yield (place := os.path.dirname(place))
+        place, labels = base_of(source.path), self._labels
+        while True:
+            yield from filter(None, (labels.descend(place, names) for names in _LIST_FOLDERS))
+            yield place
+            if not labels.holds(place) or place == labels.root:
+                return
+            place = os.path.dirname(place)
 
     def _image_folders(self, sources: Iterable[Source]) -> list[str]:
         """Those of the sources' images, and those beside them that are named for a split, as `JPEGImages-test` is."""
@@ -142,6 +154,7 @@ class Splitter:
                         members.unlabelled.append(image)
             except UserError as error:  # the other splits can still be used
                 members.failure = error
+        self._ledger.use([source.files[index] for source, index in unlisted.values() if not source.table])
         self._listed.update(folder for source in sources for folder in source.by_folder())
         self._ledger.leave("unused_images", f"Labelled images that no split in {origin} includes", list(unlisted))
 
@@ -174,8 +187,7 @@ class Splitter:
     def _parts(self, source: Source) -> list[tuple[list[str], list[int]]]:
         """Groups of a source's records, each with the names that may tell its split, the most telling last."""
         tree, subsets = self._tree, source.table.header.subsets if source.table else []
-        own = tree.below_root(source.path if source.format.per_image else source.path.rpartition(".")[0])
-        own = own if tree.holds(source.path) else [stem(source.path)] * (not source.format.per_image)
+        own = self._labels.below_root(source.path if source.format.per_image else source.path.rpartition(".")[0])
         parts: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for folder, records in source.by_folder().items():
             near = tree.below_root(folder) if tree.holds(folder) and not any(map(split_word, own)) else []
@@ -195,7 +207,7 @@ class Splitter:
         plain = [source for source in rivals if is_plain_split(stem(source.path))]
         for source in rivals:
             if [source] != plain:
-                own = "/".join(self._tree.below_root(source.path)).rpartition(".")[0]
+                own = "/".join(self._labels.below_root(source.path)).rpartition(".")[0]
                 self._splits[f"{own}{source.format.suffix}" if own == name else own].records[source] = (
                     members.records.pop(source)
                 )
@@ -231,9 +243,14 @@ class Splitter:
         for image in members.unlabelled:
             folders[image.rpartition(os.sep)[0]].append(image)
         empty: list[str] = []
+        strays = "/".join(stems([file for source in members.records for file in source.strays])).lower()
         for folder, images in folders.items():
-            few = len(images) <= labelled[folder] and (
-                len(images) < _FEW_IMAGES or len(images) <= _BACKGROUND_SHARE * (len(images) + labelled[folder])
+            # A label file whose name holds the image's, as a1_label.txt does, was probably meant for it.
+            doubtful = strays and (len(strays) > 10_000 or any(name.lower() in strays for name in stems(images)))
+            few = (
+                not doubtful
+                and len(images) <= labelled[folder]
+                and (len(images) < _FEW_IMAGES or len(images) <= _BACKGROUND_SHARE * (len(images) + labelled[folder]))
             )
             by_name = not labelled[folder] and _BACKGROUND_FOLDER.search(os.path.basename(folder))
             (empty if (few or by_name) and self._unlabelled != "skip" else waiting).extend(images)
@@ -284,7 +301,8 @@ def _listed(listing: str, finder: Finder) -> list[str]:
             if found := finder.matches(name) or finder.matches(os.path.splitext(name)[0]):
                 break
         if len(found) > 1:  # as much of the path as tells them apart
-            shared = [shared_start(text[::-1], path.replace(os.sep, "/")[::-1]) for path in found]
+            paths = [path.replace(os.sep, "/") for path in found]
+            shared = [max(shared_start(text[::-1], p[::-1]) for p in (path, path.rpartition(".")[0])) for path in paths]
             found = [path for path, length in zip(found, shared, strict=True) if length == max(shared)]
         if len(found) > 1:
             raise UserError(f"{listing}, line {number}: could mean {found[0]} or {found[1]}. Write its folder too.")
