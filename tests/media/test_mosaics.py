@@ -52,6 +52,9 @@ def test_a_mosaic_is_one_raster(mosaic, finder):
 def test_a_mosaics_parts_are_not_counted_twice(mosaic):
     save_photo(mosaic.with_name("other.png"))
     assert [each.name for each in find_sources([mosaic.parent])[0]] == ["all", "other"]
+    save_raster(mosaic.with_name("wide.tif"), PICTURE)
+    write_vrt(mosaic.with_name("crop.vrt"), lambda band: source("wide.tif", 0, band))
+    assert [each.name for each in find_sources([mosaic.parent])[0]] == ["all", "crop", "other", "wide"]
     stamp = content_stamp(mosaic)
     save_raster(mosaic.with_name("west & co.tif"), PICTURE[:, 64:], compress="lzw")
     assert content_stamp(mosaic) != stamp

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import rasterio
 
-from helpers.predict_cases import UTM, save_raster, scene
+from helpers.predict_cases import UTM, records, save_raster, scene
 from sora_det import Detector, UserError
+from sora_det.cli.main import main
 from sora_det.media import rasters
 from sora_det.media.images import read_image
 from sora_det.media.pixels import common_range, open_pixels
@@ -123,6 +124,13 @@ def test_a_stored_range_gives_way_to_other_units_and_a_given_one_never(tmp_path,
 def test_a_dull_chip_keeps_the_stored_range_and_a_colder_scene_does_not(tmp_path, low, high, stretched):
     path = save_raster(tmp_path / "a.tif", np.linspace(low, high, 400, dtype=np.float32).reshape(20, 20))
     assert (open_pixels(path, value_range=(2750, 3900)).load().value_range != (2750, 3900)) == stretched
+
+
+def test_the_command_takes_a_range_below_zero(tmp_path, finder):
+    path = save_raster(tmp_path / "a.tif", scene() / np.float32(255) * 60 - 20)
+    for value, count in (("-20,40", 1), ("-20,400", 0)):
+        assert main(["predict", str(path), "--range", value, "--out", str(tmp_path / value), "--no-drawings"]) == 0
+        assert len(records(tmp_path / value)) == count
 
 
 @pytest.mark.parametrize("text", ["5", "5,5", "9,1", "a,b", "0,inf", "nan,1", "1,2,3"])

@@ -8,6 +8,7 @@ import gc
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -60,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if argv[:1] == [name]:
             module = import_module(f"sora_det.cli.{name.replace('-', '_')}")
+            command._negative_number_matcher = re.compile(r"-\.?\d")  # as in `--range -20,40`; Python 3.14's rule
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return execute(parser, argv)

@@ -118,7 +118,7 @@ def find_sources(patterns: Iterable[str | Path]) -> tuple[list[Source], list[str
 
 def _without_mosaics_parts(paths: list[str]) -> list[str]:
     """A folder often holds a VRT beside its rasters, whose objects would be counted twice."""
-    members = set().union(*(mosaic_members(path) for path in paths if path.lower().endswith(".vrt")))
+    members = set().union(*(mosaic_members(path, whole=True) for path in paths if path.lower().endswith(".vrt")))
     kept = [path for path in paths if os.path.realpath(path) not in members] if members else paths
     if len(kept) < len(paths):
         _log.info("%d raster(s) are searched as parts of a VRT, and not alone.", len(paths) - len(kept))

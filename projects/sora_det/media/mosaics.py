@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, SubElement, tostring
 
 import numpy as np
@@ -35,17 +36,27 @@ _CONVERT = "Make one raster of it: gdal_translate -of COG IN.vrt OUT.tif"
 _MAX_DEPTH = 4
 
 
+class _Member(NamedTuple):
+    """A checked source: GDAL's name for it, its width and height, and the files that are seen with all of it."""
+
+    name: str
+    size: tuple[float, float]
+    files: set[str]
+
+
 class Mosaic:
     """A checked VRT.
 
     Attributes:
         files: the rasters that it is made of, as real paths.
+        whole_files: those of them that it shows in full.
     """
 
     def __init__(self, path: Path, depth: int = 0) -> None:
         self._path, self._depth = path, depth
         self.files: set[str] = set()
-        self._names: dict[str, str] = {}
+        self.whole_files: set[str] = set()
+        self._members: dict[str, _Member] = {}
         self._sources: dict[Element, list[tuple[Element, list[float]]]] = {}
         self._size = 0
         try:
@@ -107,15 +118,20 @@ class Mosaic:
         path = (name.text or "").strip()
         if name.get("relativeToVRT", name.get("relativetoVRT")) == "1":
             path = os.path.join(self._path.resolve().parent, path)
-        if path not in self._names:
-            self._names[path] = self._checked_name(path, name.text or "")
-        SubElement(source, "SourceFilename").text = self._names[path]
-        self._count(len(self._names[path]) // 200)  # a VRT within is written out each time that it is used
+        if path not in self._members:
+            self._members[path] = self._member(path, name.text or "")
+        member = self._members[path]
+        SubElement(source, "SourceFilename").text = member.name
+        self._count(len(member.name) // 200)  # a VRT within is written out each time that it is used
         source.extend(_copy(rect, _RECT, ()) for tag in ("SrcRect", "DstRect") for rect in given.findall(tag)[:1])
-        place = source.find("DstRect")
+        part, place = source.find("SrcRect"), source.find("DstRect")
+        if part is None or (
+            float(part.attrib["xSize"]) >= member.size[0] and float(part.attrib["ySize"]) >= member.size[1]
+        ):
+            self.whole_files |= member.files
         return source, [0, 0, np.inf, np.inf] if place is None else [float(place.attrib[key]) for key in _RECT]
 
-    def _checked_name(self, path: str, written: str) -> str:
+    def _member(self, path: str, written: str) -> _Member:
         if not os.path.isfile(path) or "?" in (real := os.path.realpath(path)):
             raise UserError(
                 f"{self._path}: names {public_name(written)[:200]}, which is missing or not a local file. "
@@ -132,18 +148,20 @@ class Mosaic:
             inner = Mosaic(Path(real), self._depth + 1)
             self._count(inner._size)
             self.files |= inner.files
-            return inner.document()
+            width, height = (inner._root.get(key, "0") for key in ("rasterXSize", "rasterYSize"))
+            return _Member(inner.document(), (float(width), float(height)), {real, *inner.whole_files})
         if kind not in DRIVERS:
             raise UserError(f"{self._path}: names the {kind} file {real}. {_CONVERT}")
         try:
             with open_with_gdal(real, DRIVERS[kind]) as file:
                 check_storage(file, real)
+                size = file.width, file.height
                 elsewhere = bool(file.tags(ns="OVERVIEWS"))  # GDAL would open them, wherever they are, to resample
         except (RasterioError, CPLE_BaseError, UnicodeError) as error:
             raise UserError(f"{self._path}: its raster {real} is damaged. Replace that file.") from error
         if elsewhere:
             raise UserError(f"{self._path}: its raster {real} names another file for its overviews. {_CONVERT}")
-        return f"vrt://{real}?if={DRIVERS[kind]}"
+        return _Member(f"vrt://{real}?if={DRIVERS[kind]}", size, {real})
 
     def _count(self, sources: int) -> None:
         self._size += sources

@@ -81,12 +81,12 @@ def content_stamp(path: str | os.PathLike[str]) -> tuple[str, ...]:
     return ()
 
 
-def mosaic_members(path: str | os.PathLike[str]) -> set[str]:
-    """The real paths of a VRT's rasters. Any other file has none, nor has a VRT that cannot be read."""
+def mosaic_members(path: str | os.PathLike[str], *, whole: bool = False) -> set[str]:
+    """The real paths of a VRT's rasters; with `whole`, of those that it does not crop. Any other file has none."""
     with suppress(UserError):
         if header_of(Path(path)).format == "VRT":
             from sora_det.media.raster_files import open_raster_file
 
-            mosaic = open_raster_file(os.fspath(path)).mosaic
-            return mosaic.files if mosaic else set()
+            if mosaic := open_raster_file(os.fspath(path)).mosaic:
+                return mosaic.whole_files if whole else mosaic.files
     return set()
