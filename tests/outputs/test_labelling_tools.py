@@ -70,7 +70,7 @@ def test_the_tools_import_our_files(folder, geometry, kind):
 @pytest.mark.parametrize(
     ("geometry", "export"),
     [
-        *(("box", name) for name in ("cvat", "cvat-coco", "labelstudio-json")),
+        *(("box", name) for name in ("cvat", "cvat-coco", "labelstudio-json", "labelstudio-coco")),
         *(("point", name) for name in ("cvat", "labelstudio-json")),
     ],
 )

@@ -50,7 +50,7 @@ def test_an_image_that_was_not_searched_never_passes_for_empty(tmp_path, finder)
 
 def test_a_cvat_track_ends_when_its_object_goes(tmp_path, finder):
     pytest.importorskip("trackers")
-    frames = [scene([] if index in (3, 4, 7) else [(16 + index, 32, 0)]) for index in range(8)]
+    frames = [scene([] if index in (3, 4, 7) else [(16 + 2 * index, 32, 0)]) for index in range(8)]
     video = save_video(tmp_path / "a.mp4", frames)
     predict(video, out=tmp_path, formats="cvat", track=True, drawings=False)
     [track] = ElementTree.parse(tmp_path / "cvat/a.video.xml").findall("track")

@@ -84,7 +84,7 @@ def test_peoples_files_and_corrections_stay_and_ours_go_beside_them(tmp_path, fi
     after, clean = contents(tmp_path), contents(tmp_path / "clean")
     for name, beside in theirs.items():
         assert (after[name], after[beside]) == (b"mine", clean[name]) and beside.split("/")[0] in caplog.text
-    assert after["map.kml"] == clean["map.kml"]
+    assert after["map.kml"] == clean["map.kml"] and os.listdir(tmp_path / "cvat") == ["annotations.xml"]
 
 
 def test_a_folder_of_the_first_release_is_taken_up(tmp_path, finder):

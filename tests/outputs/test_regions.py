@@ -61,7 +61,7 @@ def test_zones_count_each_object_once_and_only_the_ground_searched(tmp_path, fin
     path = save_raster(tmp_path / "map.tif", scene(squares), mask=mask)
     boxes = [shapely.box(0, 0, 64, 96), shapely.box(64, 0, 160, 96), shapely.box(500, 0, 600, 96)]
     properties = [
-        {"Name": name, "count": 7, "fid": 1, "code": code} for name, code in (("=a", 1), ("b", "x"), ("", []))
+        {"Name": name, "count": 7, "fid": 1, "=code": code} for name, code in (("=a", 1), ("b", "x"), ("", []))
     ]
     zones = save_polygons(tmp_path / "zones.geojson", boxes, properties, degrees=False)
     before = zones.read_bytes()
@@ -73,7 +73,7 @@ def test_zones_count_each_object_once_and_only_the_ground_searched(tmp_path, fin
     assert east["per_ha"] == pytest.approx(2 / (48 * 96 * HECTARES_PER_PIXEL), abs=0.001)
     assert (far["zone"], far["covered"], far["per_ha"]) == ("3", 0, None)
     with (tmp_path / "zone_counts.csv").open(newline="") as file:
-        rows = [[row[key] for key in ("zone", "count", "n_car", "n__boat", "code")] for row in csv.DictReader(file)]
+        rows = [[row[key] for key in ("zone", "count", "n_car", "n__boat", "_code")] for row in csv.DictReader(file)]
     assert rows == [["'=a", "2", "1", "1", "1"], ["b", "2", "2", "0", "x"], ["3", "", "", "", "[]"]]
     assert "1,736.1" in capsys.readouterr().out and zones.read_bytes() == before
 

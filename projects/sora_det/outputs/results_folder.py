@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from sora_det.common.errors import UserError
 from sora_det.common.files import atomic_path
+from sora_det.common.job_files import STATE_FOLDER, add_names_of_results, names_of_results
 from sora_det.media.images import DRAWING_MARK
 
 _log = logging.getLogger("sora_det")
@@ -30,19 +31,21 @@ class ResultsFolder:
     """A file that would be replaced by a different one is first moved to `earlier/<time>/`.
 
     Labels and layers are written as `editable`: people keep their own under such names, and correct ours. One that no
-    job wrote, or that has changed since, stays where it is, and the new file gets `.detections` in its name.
+    job wrote, or that has changed since, stays where it is, and the new file gets `.detections` in its name. Nor is
+    one added to a subfolder that no job made.
 
     Attributes:
-        state: a hidden folder for journals, locks, and the fingerprints of the editable files that jobs wrote.
+        state: a hidden folder for journals, locks, and the record of what jobs wrote.
     """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.state = self.path / ".sora-det"
+        self.state = self.path / STATE_FOLDER
         self._earlier: Path | None = None
         self._lock = threading.Lock()
         self._ledger = self.state / "written.txt"
         self._written: set[bytes] = set()
+        self._names: set[str] = set()
         self._diverted: set[str] = set()
 
     @contextmanager
@@ -65,16 +68,23 @@ class ResultsFolder:
     @contextmanager
     def writing(self, name: str, *, editable: bool = False) -> Iterator[Path]:
         """Yield a scratch path, which becomes the file `name` once the block succeeds."""
-        path = self.path / name
+        path, (first, in_subfolder, _) = self.path / name, name.partition("/")
+        if in_subfolder and editable and not self._own_subfolder(first):
+            with self.writing(self._beside(name)) as scratch:
+                yield scratch
+            return
         with suppress(_Diverted), atomic_path(path) as scratch:
             yield scratch
             if os.path.lexists(path) and not (path.is_file() and filecmp.cmp(path, scratch, shallow=False)):
                 if editable and not self.wrote(path):
-                    self._divert(name, scratch)
+                    with self.writing(self._beside(name)) as other:
+                        scratch.replace(other)
                     raise _Diverted
                 self.set_aside(path)
             if editable:
                 self._record([self._fingerprint(path, scratch)])
+            if DRAWING_MARK not in first or in_subfolder:
+                self._add_name(first)
 
     def write(self, name: str, chunks: Iterable[bytes], *, editable: bool = False) -> None:
         with self.writing(name, editable=editable) as scratch, scratch.open("wb") as file:
@@ -91,6 +101,7 @@ class ResultsFolder:
         with self._lock:
             if self._earlier is None:
                 self._earlier = self._new_shelf()
+                add_names_of_results(self.path, {"earlier"})
                 _log.info("Files that this run replaces are moved to %s.", self._earlier)
         target = self._earlier / path.relative_to(self.path)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -106,17 +117,33 @@ class ResultsFolder:
                 break
         return shelf
 
-    def _divert(self, name: str, scratch: Path) -> None:
+    def _own_subfolder(self, name: str) -> bool:
+        """Whether a job made it, or may now. It is listed before it is made, for the other processes to see."""
+        if name in self._names:
+            return True
+        try:
+            if (self.path / name).is_dir() and name not in (names_of_results(self.path) or ()):
+                return False
+            self._add_name(name)
+        except OSError as error:
+            raise UserError(f"{self.path}: cannot be written ({error.strerror}). Choose another --out.") from error
+        return True
+
+    def _add_name(self, name: str) -> None:
+        if name not in self._names:
+            add_names_of_results(self.path, {name})
+            self._names.add(name)
+
+    def _beside(self, name: str) -> str:
         """`a.gpkg` becomes `a.detections.gpkg`, and `yolo/a.txt` becomes `yolo.detections/a.txt`."""
         first, slash, rest = name.partition("/")
         stem, suffix = (first, "") if slash else os.path.splitext(first)
         marked = f"{stem}{DRAWING_MARK}{suffix}"
-        with self.writing(marked + slash + rest) as other:
-            scratch.replace(other)
         if marked not in self._diverted:
             self._diverted.add(marked)
-            message = "%s: is your own file or has been edited, so it stays. The new results are in %s."
-            _log.warning(message, self.path / name, self.path / marked)
+            message = "%s: is yours or has your edits, which stay. The new results are in %s."
+            _log.warning(message, self.path / first, self.path / marked)
+        return marked + slash + rest
 
     def _fingerprint(self, path: Path, content: Path) -> bytes:
         fingerprint = hashlib.sha256(os.fsencode(path.relative_to(self.path).as_posix()) + b"\0")
@@ -135,7 +162,11 @@ class ResultsFolder:
         if self._ledger.exists():
             self._written = set(self._ledger.read_bytes().split())
         else:
-            self._record([self._fingerprint(path, path) for path in self._files_of_first_release()])
+            files = self._files_of_first_release()
+            names = {path.relative_to(self.path).parts[0] for path in files}
+            add_names_of_results(self.path, names | ({"earlier"} if (self.path / "earlier").is_dir() else set()))
+            self._record([self._fingerprint(path, path) for path in files])
+        self._names = names_of_results(self.path) or set()
 
     def _files_of_first_release(self) -> list[Path]:
         """It kept no fingerprints. It wrote the summary last, so a newer file has been edited."""

@@ -93,7 +93,7 @@ def zone_layer(zones: Polygons, summaries: Sequence[ZoneSummary], classes: Seque
             fields[f"n{number}" if key in fields else key] = column([zone.counts.get(name, 0) for zone in summaries])
     taken = {"", *fields, *_GEOPACKAGE_FIELDS}
     for name, values in zones.layer.fields.items():
-        if (key := one_line(name)).lower() not in taken:
+        if (key := re.sub(r"\W", "_", name)).lower() not in taken:
             taken.add(key.lower())
             fields[key] = values
     return Layer(zones.layer.to_crs(like.crs).geometries, fields, like.crs)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sora_det.common.job_files import STATE_FOLDER
 from sora_det.common.names import normalise_name, one_line
 from sora_det.datasets.readers.class_lists import class_names
 from sora_det.geometry.detections import Detections
@@ -79,7 +80,7 @@ class YoloWriter:
 
 
 def _is_kept_by_jobs(parts: Sequence[str]) -> bool:
-    return parts[0] in (".sora-det", "earlier")
+    return parts[0] in (STATE_FOLDER, "earlier")
 
 
 def _label_stems(sources: Sequence[Source], images: ImageFolder) -> dict[str, str]:

@@ -79,7 +79,8 @@ class SharedFiles:
             return
         if "cvat" in formats:
             write("cvat/annotations.xml", cvat_images(searched, self.images))
-            link_images(searched, self.images, self.files.folder.path / "cvat")
+            if self.files.folder.wrote(self.files.folder.path / "cvat/annotations.xml"):
+                link_images(searched, self.images, self.files.folder.path / "cvat")
         if "coco" in formats:
             write("instances.json", coco_dataset(searched, self.images))
         if "labelstudio" in formats:
