@@ -110,6 +110,7 @@ def test_a_good_detector_gets_a_narrow_interval_and_a_few_objects_give_none():
     assert 950 < low < 1000 < high < 1050
     calibration = count_calibration(*scene(([0.9] * 20, []), ([0.9] * 3, [])), (0.5,) * 3)
     assert calibration[1:] == (None, None) and count_interval(7, calibration[1]) is None
+    assert {type(each) for each in calibration[0]} == {float}  # as the weights store them
     low, high = count_interval(1000, calibration[0])
     assert low < 950 < 1050 < high  # twenty objects without a mistake do not prove that there are none
 

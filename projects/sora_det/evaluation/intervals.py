@@ -71,7 +71,7 @@ def fit_calibration(objects: np.ndarray, detected: np.ndarray, hits: np.ndarray)
     second = max(widening * second, float(weights @ (squares - min(first, mistakes / 2))) / counted)
     # Add the ratio's own variance, and some for scenes of another density, where the two mistakes no longer cancel.
     second += first / counted + second * float(weights @ counts**2) / counted**2 + usual_shared / 5
-    return ratio, widening * first, second
+    return ratio, widening * first, float(second)
 
 
 def count_interval(count: int, calibration: Calibration | None) -> tuple[int, int] | None:

@@ -175,9 +175,6 @@ def only_classes(split: Split, names: str | Sequence[str]) -> Split:
     return replace(split, labels=np.where(np.isin(split.labels, wanted), split.labels, NO_CLASS))
 
 
-_only_classes = only_classes
-
-
 def _threshold_notes(members: Sequence[Model], split: Split) -> list[str]:
     notes = []
     if any(member.spec.thresholds is None for member in members):
