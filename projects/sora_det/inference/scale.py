@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sora_det.geometry.detections import SourceScale
 from sora_det.geometry.resize import Shape, has_camera_aspect
-from sora_det.inference.tiling.grid import Window, plan_windows, windows_at
+from sora_det.inference.tiling.grid import Window, plan_windows, windows_at, with_overview
 from sora_det.inference.tiling.windows import WindowReader
 from sora_det.inference.trial import Inferred
 from sora_det.media.reader import PixelReader
@@ -98,10 +98,9 @@ class ScaleRule:
         else:
             zoom, reason, overview = self._zoom(trained, source, infer)
             zoom *= self.long_side / self.preprocessing.size
+            windows = windows_at(source.shape, zoom, self.long_side)
             if overview:
-                windows = plan_windows(source.shape, self.long_side, "auto", auto_scale=zoom)
-            else:
-                windows = windows_at(source.shape, zoom, self.long_side)
+                windows = with_overview(windows, source.shape, self.long_side)
             return Plan(SourceScale(zoom, source.gsd, reason), windows)
         return Plan(SourceScale(max(window.scale for window in windows), source.gsd, reason), windows)
 

@@ -56,10 +56,15 @@ def plan_windows(
         side = tile_input or tile
         tiles = _grid(shape, side / tile, side, exact=True)
     else:
-        side = max(MAX_TILE, size)
+        side = MAX_TILE
         tiles = windows_at(shape, auto_scale, size)
+    return tiles if len(tiles) == 1 else with_overview(tiles, shape, size, side)
+
+
+def with_overview(tiles: list[Window], shape: Shape, size: int, side: int = MAX_TILE) -> list[Window]:
+    """`tiles`, and windows of at most `side` that show the image at a long side of about `size`, if that is coarser."""
     scale = max(size / max(shape), tiles[0].scale / MAX_REDUCTION)
-    if len(tiles) == 1 or scale >= tiles[0].scale:
+    if scale >= tiles[0].scale:
         return tiles
     overview = [window._replace(overview=True) for window in _grid(shape, scale, max(side, size), exact=False)]
     return sorted(tiles + overview, key=lambda window: window.top)
