@@ -29,6 +29,8 @@ def no_trial(as_frame):
             for shape in [(765, 1360), (1920, 1080), (480, 640)]
         ),
         (FRAMES, SourceFacts((2250, 4000), 0.017), 0.17, "1.7 cm per pixel (as given)"),
+        (FRAMES, SourceFacts((2250, 4000), 0.017, from_camera=True), 0.24, "within their range"),
+        (FRAMES, SourceFacts((2250, 4000), 0.08, from_camera=True), 0.5, "8 cm"),
         (FRAMES, SourceFacts((2250, 4000), 0.0002, from_camera=True), 0.08, "take-off"),
         (FRAMES, SourceFacts((765, 1360), 0.15), 1, "trained at 10 cm"),
         (FRAMES, SourceFacts((9000, 9000), 0.24), 1.5, "24 cm"),

@@ -109,11 +109,15 @@ class ScaleRule:
             return self._zoom_from_pixels(trained, source, infer)
         known = f"{_length(source.gsd)} per pixel ({source.gsd_reason}), for weights trained at {_length(trained.gsd)}"
         zoom, native = source.gsd / trained.gsd, max(trained.zoom, 1)
-        if trained.frames:  # enlarging adds no detail, so it stops where the range of trained sizes begins
+        as_frame = self.preprocessing.size / max(source.shape)
+        if trained.frames and source.from_camera:
+            zoom = min(max(as_frame, zoom / FRAME_SPREAD), zoom * FRAME_SPREAD)
+            if zoom == as_frame:
+                return _Choice(zoom, f"{known}: within their range when seen whole at {self.long_side} px")
+            if zoom < (least := as_frame / MAX_PHOTO_SHRINKING):
+                return _Choice(least, f"{known}; shrunk less than that, as the ground may lie below the take-off point")
+        elif trained.frames:  # enlarging adds no detail, so it stops where the range of trained sizes begins
             zoom = min(zoom, max(native, zoom / FRAME_SPREAD))
-        least = self.preprocessing.size / max(source.shape) / MAX_PHOTO_SHRINKING
-        if source.from_camera and trained.frames and zoom < least:
-            return _Choice(least, f"{known}; shrunk less than that, since the ground may lie below the take-off point")
         most = MAX_ENLARGEMENT * native
         if zoom <= most:
             return _Choice(zoom, known)
