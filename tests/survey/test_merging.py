@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import rasterio
 from msgspec import structs
+from scipy.spatial.transform import Rotation
 
 from helpers.flights import LOCAL, Flight, herds, to_metres
 from sora_det.geometry.detections import Detections
@@ -14,6 +15,7 @@ from sora_det.media.placing import StandIns
 from sora_det.media.poses import Poses
 from sora_det.media.terrain import Terrain
 from sora_det.survey.flight import View, survey_views
+from sora_det.survey.links import Links, first_headings
 from sora_det.survey.pairs import choose_pairs
 
 CAMERA = Camera((3000, 4000), Position(46.8, -92), height=40, yaw=0, pitch=-90, focal_length=2000)
@@ -78,6 +80,19 @@ def test_false_ties_do_no_harm():
         return ties | {(0, 17): ties[0, 1][:12], (2, 9): ties[2, 3][:12]}
 
     assert_each_object_once(*fly(4, change=spoil)[:2])
+
+
+def test_headings_do_not_drift_over_a_long_flight():
+    rng = np.random.default_rng(0)
+    flight = Flight(strips=1, per_strip=300, size=(4000, 3000), reversed_strip=0).plan(rng)
+    cameras = [each.camera for each in flight.views(rng, np.zeros((1, 2)))[0]]
+    ties = flight.ties(rng, [(photo, photo + 1) for photo in range(299)], level)
+    turn = Rotation.from_euler("z", 0.5, degrees=True).as_matrix()[:2, :2]  # a bias in every link
+    ties = {pair: np.stack([each[:, 0], each[:, 1] @ turn], axis=1) for pair, each in ties.items()}
+    poses = Poses.of(cameras, np.array(flight.recorded)[:, :3] * (1, 1, 0) + (0, 0, 30))
+    turns = first_headings(cameras, poses, poses.centres[:, 2], Links.of(ties))[1]
+    misses = np.array(flight.recorded)[:, 3] - np.degrees(turns) - np.array(flight.true)[:, 3]
+    assert np.abs((misses + 180) % 360 - 180).max() < 15
 
 
 def test_a_photo_without_ties_follows_its_reversed_strip_with_a_larger_error():

@@ -130,7 +130,7 @@ def _rectify(
     turn = np.array([[-ahead[1], ahead[0]], [-ahead[0], -ahead[1]]])
     ground = turn @ ground
     low, extent = ground.min(axis=1), np.ptp(ground, axis=1)
-    scale = min(math.sqrt(2 * grey.size / extent.prod()), 2 * SIDE / extent.max())
+    scale = min(math.sqrt(1.3 * grey.size / extent.prod()), 2 * SIDE / extent.max())
     to_view = np.vstack([np.column_stack([turn, -low]) * scale, (0, 0, 1)]) @ np.diag([1, -1, -1]) @ to_rays
     half = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # OpenCV counts from pixels' centres
     matrix, size = np.linalg.inv(half) @ to_view @ half, tuple(np.ceil(extent * scale).astype(int).tolist())

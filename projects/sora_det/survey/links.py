@@ -1,4 +1,4 @@
-"""The ties of all pairs of photos, and the heights and headings that they give without iterating."""
+"""The ties of all pairs of photos, and the heights and headings that they give as a first guess."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import breadth_first_order, connected_components, minimum_spanning_tree
+from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.sparse.linalg import spsolve
 
 from sora_det.media.camera import Camera
 from sora_det.media.placing import GPS_ERROR, HEADING_ERROR, SHARED_HEADING_ERROR
@@ -22,6 +23,9 @@ WRONG_HEADING = math.radians(30)
 """A recorded heading that is further than this from what the pictures show is taken as wrong, and has no weight."""
 WRONG_HEIGHT = 1.3
 """Likewise a factor on a flight's heights, as after a take-off from a cliff."""
+
+_TURN_ERROR = math.radians(1.5)
+"""Of the turn between two photos."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +79,7 @@ def height_factor(cameras: Sequence[Camera], poses: Poses, heights: np.ndarray, 
 def first_headings(
     cameras: Sequence[Camera], poses: Poses, heights: np.ndarray, links: Links
 ) -> tuple[Links, np.ndarray]:
-    """The links that GPS bears out, and the turn of each photo from its recorded heading, found without iterating.
+    """The links that GPS bears out, and the turn of each photo from its recorded heading, as a first guess.
 
     Ties give the turn between two photos, and so the shape of each connected group. A group is then turned as a
     whole to fit its GPS track and its recorded headings, any of which may be wrong.
@@ -89,23 +93,55 @@ def first_headings(
     sound = (np.abs(by_pictures - by_gps) < slack) & (np.abs(np.log(np.abs(factors) * heights[a] / heights[b])) < 0.8)
     links, factors, baselines = links[sound], factors[sound], baselines[sound]
 
-    graph = sparse.csr_array((1 / links.real.sum(axis=1), tuple(links.photos.T.astype(np.int32))), (len(poses),) * 2)
-    tree, groups = minimum_spanning_tree(graph), connected_components(graph, directed=False)[1]
+    graph = sparse.csr_array((np.ones(len(links)), tuple(links.photos.T.astype(np.int32))), (len(poses),) * 2)
+    groups = connected_components(graph, directed=False)[1]
+    roots = np.unique(groups, return_index=True)[1]
+    precisions = 1 / np.maximum(gps_errors[a] ** 2 + gps_errors[b] ** 2, 2)
+    turns = _agreed_turns(links, factors, baselines, (track[b] - track[a])[sound], precisions[sound], roots, len(poses))
+    steps = baselines * np.exp(1j * turns[links.photos[:, 0]])
     link_of = {pair: link for link, pair in enumerate(map(tuple, links.photos.tolist()))}
-    turns, places = np.zeros(len(poses)), np.zeros(len(poses), complex)
-    has_heading = np.array([camera.yaw is not None for camera in cameras])
-    for root in np.unique(groups, return_index=True)[1][np.bincount(groups) > 1]:
-        members, parents = breadth_first_order(tree, root, directed=False)
+    places, has_heading = np.zeros(len(poses), complex), np.array([camera.yaw is not None for camera in cameras])
+    for root in roots[np.bincount(groups) > 1]:
+        members, parents = breadth_first_order(graph, root, directed=False)
         for photo, parent in zip(members[1:].tolist(), parents[members[1:]].tolist(), strict=True):
-            sign, link = (1, link_of[parent, photo]) if parent < photo else (-1, link_of[photo, parent])
-            turns[photo] = turns[parent] + sign * np.angle(factors[link])
-            places[photo] = places[parent] + sign * baselines[link] * np.exp(1j * turns[min(parent, photo)])
+            step = steps[link_of[parent, photo]] if parent < photo else -steps[link_of[photo, parent]]
+            places[photo] = places[parent] + step
         shape, flown = places[members] - places[members].mean(), track[members] - track[members].mean()
         agreement = (flown * shape.conj() / np.maximum(gps_errors[members], 1) ** 2).sum()
         turns[members] += _best_turn(agreement, turns[members[has_heading[members]]])
     turns = wrapped(turns)
     _follow_strips(cameras, turns, np.isin(np.arange(len(poses)), links.photos))
     return links, turns
+
+
+def _agreed_turns(
+    links: Links,
+    factors: np.ndarray,
+    baselines: np.ndarray,
+    flown: np.ndarray,
+    precisions: np.ndarray,
+    roots: np.ndarray,
+    count: int,
+) -> np.ndarray:
+    """Turns that fit all links at once, since along a chain of links their errors add up.
+
+    With a complex number for each turn, this is linear least squares. The steps `flown` by GPS keep far parts of a
+    flight from drifting, and a faint pull on each group's root settles a group that did not move.
+    """
+    a, b = links.photos.T
+    rotations, pick = factors / np.abs(factors), sparse.eye_array(count, format="csr")
+    differences = pick[b] - sparse.diags_array(rotations) @ pick[a]
+    pulls, targets = np.zeros(count), np.zeros(count, complex)
+    pulls[roots] = targets[roots] = 1e-3
+    np.add.at(pulls, a, precisions * np.abs(baselines) ** 2)
+    np.add.at(targets, a, precisions * flown * baselines.conj())
+    misses = np.zeros(len(links))
+    for _ in range(4):
+        weights = sparse.diags_array(1 / (_TURN_ERROR**2 + misses**2))
+        system = sparse.csc_array(differences.conj().T @ weights @ differences + sparse.diags_array(pulls))
+        turns = np.angle(spsolve(system, targets))
+        misses = wrapped(turns[b] - turns[a] - np.angle(rotations))
+    return turns
 
 
 def _best_turn(agreement: complex, turns: np.ndarray) -> float:
