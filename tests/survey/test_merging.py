@@ -14,6 +14,7 @@ from sora_det.media.camera import Camera, Position
 from sora_det.media.placing import StandIns
 from sora_det.media.poses import Poses
 from sora_det.media.terrain import Terrain
+from sora_det.survey.adjustment import adjust
 from sora_det.survey.flight import View, survey_views
 from sora_det.survey.links import Links, first_headings
 from sora_det.survey.pairs import choose_pairs
@@ -93,6 +94,16 @@ def test_headings_do_not_drift_over_a_long_flight():
     turns = first_headings(cameras, poses, poses.centres[:, 2], Links.of(ties))[1]
     misses = np.array(flight.recorded)[:, 3] - np.degrees(turns) - np.array(flight.true)[:, 3]
     assert np.abs((misses + 180) % 360 - 180).max() < 15
+
+
+def test_height_and_lens_do_not_shrink_together_in_a_large_flight():
+    rng = np.random.default_rng(0)
+    flight = Flight(strips=7, per_strip=12, size=(4000, 3000)).plan(rng)
+    cameras = [each.camera for each in flight.views(rng, np.zeros((1, 2)))[0]]
+    poses = Poses.of(cameras, np.array(flight.recorded)[:, :3])
+    poses = adjust(cameras, poses, flight.ties(rng, choose_pairs(poses, Terrain()), level), Terrain()).poses
+    assert poses.focal_lengths == pytest.approx(flight.focal, rel=0.01)
+    assert poses.centres[:, 2] == pytest.approx(np.array(flight.true)[:, 2], abs=0.5)
 
 
 def test_a_photo_without_ties_follows_its_reversed_strip_with_a_larger_error():

@@ -17,7 +17,7 @@ from scipy.sparse.linalg import splu
 
 from sora_det.media.camera import Camera
 from sora_det.media.placing import metadata_errors
-from sora_det.media.poses import EAST, NORTH, POSE_SIZE, TURN, UP, Poses
+from sora_det.media.poses import EAST, FOCAL, NORTH, POSE_SIZE, TURN, UP, Poses
 from sora_det.media.terrain import Terrain
 from sora_det.survey.features import MAX_TIES, MIN_TIES, SIDE, level_points
 from sora_det.survey.links import WRONG_HEADING, Links, first_headings, height_factor, wrapped
@@ -121,6 +121,11 @@ def _unknowns(cameras: Sequence[Camera], heights: np.ndarray) -> tuple[sparse.cs
     shared[:, [EAST, NORTH]] = 0
     lenses = np.array([(*camera.shape, round(math.log(camera.focal_length or 1) * 20)) for camera in cameras])
     lenses = np.unique(lenses, axis=0, return_inverse=True)[1].ravel()
+    # Seen from above, a lower flight with a wider lens gives the same pictures, and small biases in many photos add
+    # up along that valley. So the shared height is an offset, not a factor, and the lens's prior grows with the flight.
+    counts = np.bincount(lenses)
+    shared[:, UP] = (np.bincount(lenses, shared[:, UP]) / counts)[lenses]
+    shared[:, FOCAL] /= np.sqrt(np.maximum(counts / 10, 1))[lenses]
     photos, numbers = np.nonzero(shared)
     mapping = sparse.hstack(
         [

@@ -14,6 +14,7 @@ import numpy as np
 
 from sora_det.common.background import until_error
 from sora_det.common.errors import UserError
+from sora_det.common.files import common_folder
 from sora_det.geometry.detections import Detections, concatenate
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.sources import Source, find_sources
@@ -96,7 +97,7 @@ def survey(
                 return Matcher(store, [keys[i] for i in members], lambda n: read_preview(views[members[n]].path, SIDE))
 
             outcome = survey_views(views, stand_ins, matcher)
-        title = Path(os.path.commonpath([os.path.abspath(source.location) for source in found])).name
+        title = Path(common_folder([os.path.dirname(os.path.abspath(each.location)) for each in found])).name
         summary = write_products(outcome, folder, title or "survey", errors)
     for error in errors:
         if error not in announced or len(found) == 1:
