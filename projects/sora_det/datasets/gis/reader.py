@@ -88,11 +88,7 @@ def _find_files(root: str, options: DataOptions) -> tuple[str, list[str], list[s
         folders = Tree(options.labels).folders if os.path.isdir(options.labels) else []
     suffixes = ".gpkg", ".shp", ".geojson", ".json"
     layers = [
-        path
-        for each in folders
-        if not os.path.isdir(each.prefix + ".sora-det")  # results, and not labels
-        for path in each.files(*suffixes)
-        if path != options.area and is_layer_file(path)
+        path for each in folders for path in each.files(*suffixes) if path != options.area and is_layer_file(path)
     ]
     if options.labels and not folders:
         layers = [options.labels]
