@@ -27,8 +27,7 @@ def test_a_long_job_converts_and_the_cache_follows_the_weights(thin_weights, tmp
     predict.predict(photos, out=tmp_path / "short", **options)
     assert not cache.exists()
 
-    for module in (conversions, predict):
-        monkeypatch.setattr(module, "WORTH_CONVERTING", 2)
+    monkeypatch.setattr(conversions, "WORTH_CONVERTING", 2)
     predict.predict(photos, out=tmp_path / "long", **options)
     short, long = ([row["score"] for row in records(tmp_path / name)] for name in ("short", "long"))
     assert len(short) > 20
