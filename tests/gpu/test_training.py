@@ -37,7 +37,10 @@ def test_a_run_with_more_validations_than_there_are_streams_keeps_its_graphs(tmp
         "default_hooks.deploy.batch": 1,
     }
     data, run = ["--data", str(tmp_path / "data")], tmp_path / "run"
-    assert main(["train", "sora_det_visdrone", *data, "--work-dir", str(run), "--epochs", "34", *as_arguments(options)]) == 0
+    assert (
+        main(["train", "sora_det_visdrone", *data, "--work-dir", str(run), "--epochs", "34", *as_arguments(options)])
+        == 0
+    )
     assert not cuda_graphs._eager_jobs
     capsys.readouterr()
     assert main(["test", str(run / "last.safetensors"), *data, "--out", str(tmp_path / "test"), "--json"]) == 0
