@@ -173,7 +173,7 @@ def _positions(split: Split) -> np.ndarray | None:
         if known.mean() < (0.9 if paths is split.paths else 0.5):
             return None
     # A photo without a fix goes with the one before it.
-    values = values[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
+    values = values[np.maximum.accumulate(np.where(known, np.arange(len(values)), known.argmax()))]
     degrees = values / 1e7 - 360
     return degrees * _METRES_PER_DEGREE * (math.cos(math.radians(np.median(degrees[:, 1]))), 1)
 

@@ -112,7 +112,7 @@ def draw_ground(path: Path, rasters: Sequence[tuple[np.ndarray, float, Sequence[
                 own, classes = split.objects(index)
                 boxes.append((own + origin) * zoom + (split.geometry == "point") * np.array([-2, -2, 2, 2]))
                 labels.append(classes)
-        image = _tinted(_tinted(image, ~labelled.any(axis=0), _IGNORED_TINT), labelled[1], _VALIDATION_TINT)
+        image = _tinted(_tinted(image, ~(labelled[0] | labelled[1]), _IGNORED_TINT), labelled[1], _VALIDATION_TINT)
         objects = Detections(
             np.concatenate(boxes), np.ones(sum(map(len, labels))), np.concatenate(labels), splits[0].classes
         )

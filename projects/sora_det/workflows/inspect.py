@@ -177,7 +177,7 @@ def _shown_bands(path: str, asked: Sequence[str] | None, notes: list[Note]) -> t
         message = f"{Path(path).name} has the bands {', '.join(source.bands)}, of {source.dtype}; --bands chooses."
         notes.append(Note("bands", (), 1, message, (), problem=False))
     bands = open_pixels(path, asked).bands if asked else RGB if set(RGB) <= set(source.bands) else source.bands
-    return tuple(bands[:3]) if len(bands) >= 3 else tuple(bands[:1])
+    return tuple(map(str, bands[: 3 if len(bands) >= 3 else 1]))
 
 
 def _as_rgb(image: np.ndarray) -> np.ndarray:

@@ -88,7 +88,7 @@ def build_layout(
     pieces = {name: _pieces(members, editions) for name, members in splits.items()}
     everything = [piece for name in sorted(pieces, key=lambda name: name != "train") for piece in pieces[name]]
     lists = [piece.declared for piece in everything if piece.declared is not None]
-    lists = lists or [[name for name in (described.classes if described else ()) if not marks_region(name)]]
+    lists = lists or [tuple(name for name in (described.classes if described else ()) if not marks_region(name))]
     used = [piece for piece in everything if piece.declared is None]
     numbers = [name for piece in used if piece.source.format.numbered for name in piece.names]
     spelt = joined_classes([[n for n in piece.names if not marks_region(n)] for piece in used if not numbers])
@@ -193,7 +193,9 @@ class _SplitReader:
         # Without the image, the smallest size that holds the boxes is enough to score.
         for index in np.flatnonzero((shapes <= 0).any(axis=1)).tolist():
             shapes[index] = np.ceil(boxes[offsets[index] : offsets[index + 1], :1:-1].max(axis=0, initial=0)) + 1
-        ids = _ids_from_names(paths) if not header.image_ids or None in piece.entries else [""] * len(paths)
+        ids: list[int | str] = [""] * len(paths)
+        if not header.image_ids or None in piece.entries:
+            ids = _ids_from_names(paths)
         if own_ids := header.image_ids:
             ids = [own_ids[n] if isinstance(n, int) else other for n, other in zip(piece.entries, ids, strict=True)]
         known = None

@@ -40,7 +40,7 @@ class ClassLists:
                 places = [source.folder, *[os.path.dirname(image) for image in source.images[:1] if image]]
                 found = (self.nearest(place, yaml=source.format.numbered and not described) for place in places)
                 source.class_list = next(filter(None, found), None)
-                ledger.use([source.class_list and source.class_list.path])
+                ledger.use([source.class_list.path] if source.class_list else [])
         numbered = [source for source in sources if source.format.numbered]
         if described:
             self._obey(numbered, described, ledger)
@@ -86,10 +86,10 @@ class ClassLists:
     def _obey(self, sources: Sequence[Source], described: Description, ledger: Ledger) -> None:
         """A `data.yaml` may rename the classes of the lists below it, but they must all number them alike."""
         own = _list_of(described)
-        lists = []
+        lists: list[ClassList] = []
         for source in sources:
             nearer = self.nearest_description(source.folder)
-            lists += filter(None, [source.class_list, nearer and nearer.path != own.path and _list_of(nearer)])
+            lists += filter(None, [source.class_list, _list_of(nearer) if nearer and nearer.path != own.path else None])
             grown = (
                 source.class_list and _agree(source.class_list, own) and len(source.class_list.names) > len(own.names)
             )

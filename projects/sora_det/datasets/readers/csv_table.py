@@ -28,7 +28,7 @@ class _Columns(NamedTuple):
 
     line: int
     delimiter: str
-    count: int
+    width: int
     image: int
     label: int | None
     coordinates: tuple[int, ...]
@@ -61,10 +61,10 @@ def _read_file(path: str) -> Table:
             if line > columns.line and any(row) and "".join(row).strip():
                 if len(row) <= columns.image or not row[columns.image].strip():
                     raise ValueError("the row names no image")
-                if len(row) != columns.count:
-                    if any(row[columns.count :]):
-                        raise ValueError(f"the row has {len(row)} values, and the header {columns.count}")
-                    row += [""] * (columns.count - len(row))
+                if len(row) != columns.width:
+                    if any(row[columns.width :]):
+                        raise ValueError(f"the row has {len(row)} values, and the header {columns.width}")
+                    row += [""] * (columns.width - len(row))
                 images.setdefault(row[columns.image].strip(), []).append((line, row))
         with_suffix = sum("." in image for image in images)
         for image, rows in images.items():

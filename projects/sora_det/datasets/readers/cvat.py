@@ -191,7 +191,7 @@ def _record(recorder: Recorder, tag: str, shape: Attributes, kind: int) -> None:
 
 def _frames(tree: Tree, path: str) -> list[str | None]:
     name = stem(path)
-    places = (
+    places: tuple[list[str], ...] = (
         ["images", name],
         [name],
         ["images"],

@@ -133,7 +133,7 @@ def _read_tables(tree: Tree, labels: Tree, sources: list[Source], ledger: Ledger
                     ledger.use(source.files)
                     continue
                 find_images(tree, source, table.header, ledger, chosen=labels is not tree)
-                ledger.use([source.class_list and source.class_list.path])
+                ledger.use([source.class_list.path] if source.class_list else [])
             kept.append(source)
     if refusals and not kept:
         raise refusals[0]

@@ -139,10 +139,8 @@ def _best_folder(path: str, folders: dict[str, bool], lookup: _Lookup, sample: l
     best = tied[0]
     for other in tied[1:]:
         if hits[best] < len(sample) or hits[other] == len(sample):
-            pairs = ((one, two) for (one, _), (two, _) in zip(found[best], found[other], strict=True))
-            if clash := next(
-                (pair for pair in pairs if all(pair) and pair[0] != pair[1] and not same_file(pair)), None
-            ):  # type: ignore[arg-type]
+            pairs = ((one, two) for (one, _), (two, _) in zip(found[best], found[other], strict=True) if one and two)
+            if clash := next((pair for pair in pairs if pair[0] != pair[1] and not same_file(pair)), None):
                 raise UserError(f"{path}: could be about {clash[0]} or about {clash[1]}. {_GIVE_BOTH}")
     named = ranks[best][2] > len(own_words(common_folder([best, path])))
     return best, [] if named else [folder for folder in folders if folder != best]

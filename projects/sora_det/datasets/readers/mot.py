@@ -69,7 +69,7 @@ def _parse_line(line: str) -> list[float]:
 
 
 def _frames(tree: Tree, path: str) -> list[str | None]:
-    places = (["img1"], ["..", "img1"], ["images"], ["..", "images"], ["..", "img"], [], [".."])
+    places: tuple[list[str], ...] = (["img1"], ["..", "img1"], ["images"], ["..", "images"], ["..", "img"], [], [".."])
     return [tree.descend(os.path.dirname(path), place) for place in places]
 
 

@@ -38,8 +38,8 @@ def recognise(path: str, options: DataOptions) -> Layout:
             raise UserError(f"{given}: does not exist. Give a data set's folder, its data.yaml or its annotation file.")
         if given.lower().endswith(ARCHIVES) and os.path.isfile(given):
             raise UserError(f"{given}: is an archive. Unpack it and give the folder.")
-    given = options.labels or tree.file
-    if options.label_format == "gis" or (given and os.path.isfile(given) and is_layer_file(given)):
+    file = options.labels or tree.file
+    if options.label_format == "gis" or (file and os.path.isfile(file) and is_layer_file(file)):
         return _read_layers(tree, options)
     layout = _read(tree, options)
     if layout is None and options.label_format is None and _has_layers(tree, options):

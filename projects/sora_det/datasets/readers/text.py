@@ -122,12 +122,23 @@ def missing_image(listing: str, number: int, line: str) -> UserError:
 def read_rows(
     paths: Sequence[str], columns: int, delimiter: str | None, parse_line: Callable[[str], list[float]]
 ) -> Columns:
-    """The `rows`, `(N, columns)`, of all files, and the `counts` of rows in each.
+    """The `rows`, `(N, columns)`, of all files, and the `counts` of rows in each."""
+    values, _, counts = read_ragged(paths, columns, delimiter, parse_line)
+    return {"rows": values.reshape(-1, columns), "counts": counts}
 
-    NumPy parses batches of regular files. Any other batch goes line by line through `parse_line`, whose ValueError
-    says what is wrong.
+
+def read_ragged(
+    paths: Sequence[str],
+    columns: int | None = None,
+    delimiter: str | None = None,
+    parse_line: Callable[[str], list[float]] = lambda line: numbers(line.split()),
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All numbers of these files, the length of each row, and the rows in each file.
+
+    NumPy parses batches whose rows are of one length, which is `columns` if that is given. Any other batch goes line
+    by line through `parse_line`, whose ValueError says what is wrong.
     """
-    tables = [np.zeros((0, columns))]
+    values, lengths = [np.zeros(0)], [np.zeros(0, np.int32)]
     counts: list[int] = []
     total = 0
     with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
@@ -135,27 +146,6 @@ def read_rows(
             table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], columns, delimiter)
             if table is None:
                 parsed = [_parse_lines(path, parse_line) for path in batch]
-                table = np.array([row for rows in parsed for row in rows], np.float64).reshape(-1, columns)
-                counts += map(len, parsed)
-            else:
-                counts += map(len, files)
-            check_box_counts(batch, counts[-len(batch) :], total)
-            total += len(table)
-            tables.append(table)
-            bar.update(len(batch))
-    return {"rows": np.concatenate(tables), "counts": np.array(counts, np.int64)}
-
-
-def read_ragged(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For rows of any length, parted by spaces: all their numbers, the length of each row, the rows in each file."""
-    values, lengths = [np.zeros(0)], [np.zeros(0, np.int32)]
-    counts: list[int] = []
-    total = 0
-    with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
-        for batch, files in _batches(paths):
-            table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], None, None)
-            if table is None:
-                parsed = [_parse_lines(path, lambda line: numbers(line.split())) for path in batch]
                 values.append(np.array([number for rows in parsed for row in rows for number in row], np.float64))
                 lengths.append(np.array([len(row) for rows in parsed for row in rows], np.int32))
                 counts += map(len, parsed)

@@ -102,7 +102,7 @@ def _parse_line(first: int, line: str) -> list[float]:
 
 
 def _frames(tree: Tree, path: str) -> list[str | None]:
-    places = (["..", "sequences"], ["..", "images"], [".."], [])
+    places: tuple[list[str], ...] = (["..", "sequences"], ["..", "images"], [".."], [])
     return [tree.descend(os.path.dirname(path), [*place, stem(path)]) for place in places]
 
 
