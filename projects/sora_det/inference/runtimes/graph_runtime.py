@@ -27,11 +27,17 @@ MAX_STREAMS = 4
 
 
 class GraphRuntime(ABC):
-    """A `Runtime`. A lone image gets all the cores; with several streams, each has a pass of its own in flight."""
+    """A `Runtime`. A lone image gets all the cores; with several streams, each has a pass of its own in flight.
+
+    Attributes:
+        foreign: whether the graph is Ultralytics'.
+        fixed_input: the only height and width that it takes, which tiles must fit; None if they are free.
+    """
 
     def __init__(self, export: Export) -> None:
         self.spec, self.device, self.foreign = export.spec, "cpu", export.ultralytics is not None
         self._path, self._details, self._remedy = export.path, export.details, export.remedy
+        self.fixed_input = export.ultralytics.frame if export.ultralytics else None
         self._letterbox = Letterbox(export) if self.foreign else None
         self._threads = usable_cores()
         self.streams = min(self._threads, MAX_STREAMS)
