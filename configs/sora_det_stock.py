@@ -20,7 +20,11 @@ model = dict(
     max_detections=500,
     backbone=dict(type="SORABackbone", widths=(32, 64, 128, 192, 256), depth=3),
     neck=dict(type="SBFPN", widths=(96, 128, 192, 256), depth=3),
-    bbox_head=dict(type="DFLHead"),
+    bbox_head=dict(
+        type="DFLHead",
+        assigner=dict(type="PairListAssigner", topk=10, alpha=0.5, beta=6.0),
+        loss=dict(type="TaskAlignedLoss", box_gain=7.5, class_gain=0.5, dfl_gain=1.5),
+    ),
 )
 
 train_pipeline = [

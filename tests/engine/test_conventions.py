@@ -37,7 +37,7 @@ fit_to_data = None
 model = dict(test_cfg=dict(score_thr=0.0005, nms=dict(type="nms", iou_threshold=0.4), max_per_img=3))
 train_dataloader = dict(sampler=dict(type="DefaultSampler", shuffle=True), dataset=dict(crops=dict(side=64)))
 val_dataloader = dict(batch_size=3)
-train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=3, val_interval=1, minutes=None)
+train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=3, val_interval=1)
 val_cfg = dict(type="ValLoop")
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0), bbox_head=dict(lr_mult=2))))
 auto_scale_lr = dict(base_batch_size=10)
@@ -295,7 +295,10 @@ def test_show_opens_each_image_or_else_draws_it(unbroken, scenes, tmp_path, monk
     assert {len(each["pred_instances"]["bboxes"]) for each in pickle.loads((tmp_path / "all.pkl").read_bytes())} == {2}
 
 
-def test_a_config_without_weights_scores_no_other_model(scenes, capsys):
+def test_a_config_without_weights_scores_no_other_model(classic, scenes, capsys):
+    resumed = classic.folder.parent / "resumed.py"
+    resumed.write_text(f"{(classic.folder / 'mine.py').read_text()}\nload_from = 'bundled'")
+    assert tool(resumed, "--data", scenes) == 2 and "holds no weights" in capsys.readouterr().err
     assert tool("yolov9_s_visdrone", "--data", scenes) == 2
     assert "work_dirs/yolov9_s_visdrone/best.safetensors" in capsys.readouterr().err
 

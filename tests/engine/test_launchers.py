@@ -49,8 +49,11 @@ import argparse, json, os
 from sora_det.cli.train import add_arguments
 
 add_arguments(parser := argparse.ArgumentParser())
-assert parser.parse_args().launcher == "pytorch"
-print(json.dumps(dict(os.environ)))
+print(json.dumps([vars(parser.parse_args()), dict(os.environ)]))
+"""
+CHECKING_PYTHON = f"""#!/bin/bash
+while [[ $1 != */train.py ]]; do shift; done
+exec {sys.executable} check.py "${{@:2}}"
 """
 CONFIG = """
 from mmengine.config import read_base
@@ -80,19 +83,8 @@ def test_two_processes_end_with_equal_weights_and_score_each_image_once(scenes, 
     for capture in (False, True):  # DDP's own reduction, and the one that follows a captured pass
         options = as_arguments({**NARROW, "optim_wrapper.capture": capture, "optim_wrapper.precision": "float32"})
         folder = tmp_path / str(capture)
-        launch(
-            "dist_train.sh",
-            "config.py",
-            2,
-            "--data",
-            scenes,
-            "--epochs",
-            2,
-            "--work-dir",
-            folder,
-            *options,
-            cwd=tmp_path,
-        )
+        options += ["--data", scenes, "--epochs", 2, "--work-dir", folder, "--launcher", "pytorch"]
+        assert "Epoch(train)" in launch("dist_train.sh", "config.py", 2, *options, cwd=tmp_path)
         a, b = (torch.load(folder / f"rank{rank}.pt") for rank in (0, 1))
         torch.testing.assert_close([a["live"], a["averaged"]], [b["live"], b["averaged"]], rtol=0, atol=0)
         assert not torch.equal(a["first"], b["first"]) and a["cache"] == b["cache"]
@@ -114,30 +106,41 @@ def test_two_processes_score_as_one_does(tmp_path):
     assert len({row["image_id"] for row in json.loads((tmp_path / "all.json").read_text())}) == 3
 
 
-def test_one_process_takes_the_launcher_and_the_rank_that_scripts_pass(tmp_path):
-    """`$PYTHON` here only reads the launcher's variables and the arguments, as tools/train.py would."""
-    (tmp_path / "check.py").write_text(CHECK)
-    (python := tmp_path / "python").write_text(f'#!/bin/bash\nexec {sys.executable} check.py "${{@:2}}"\n')
+def started_with(script, *arguments, cwd, **variables):
+    """The arguments and the environment that the script hands to tools/train.py, which is not run."""
+    (cwd / "check.py").write_text(CHECK)
+    (python := cwd / "python").write_text(CHECKING_PYTHON)
     python.chmod(0o755)
-    arguments = ["sora_det_fast", 1, "--launcher", "pytorch", "--local_rank=0"]
-    variables = json.loads(launch("dist_train.sh", *arguments, cwd=tmp_path, PYTHON=str(python)))
+    return json.loads(launch(script, *arguments, cwd=cwd, PYTHON=str(python), **variables))
+
+
+def test_one_process_takes_the_launcher_and_the_rank_that_scripts_pass(tmp_path):
+    args, variables = started_with("dist_train.sh", "x.py", 1, "--launcher", "pytorch", "--local_rank=0", cwd=tmp_path)
     with mock.patch.object(os, "environ", variables):
-        assert read_launcher("pytorch") == (0, 1)
+        assert read_launcher(args["launcher"]) == (0, 1)
     with mock.patch.object(os, "environ", {"WORLD_SIZE": "4"}), mock.patch("sora_det.workflows.train.train"):
         assert main(["train", "sora_det_fast", "--local-rank", "3"]) == 0 and read_launcher("pytorch") == (3, 4)
 
 
-def test_the_slurm_script_trains_under_srun(scenes, tmp_path):
+def test_the_slurm_script_starts_training_under_srun(tmp_path):
     """`srun` here is a stand-in that notes its options and starts one task."""
     (srun := tmp_path / "srun").write_text(
         '#!/bin/bash\necho "$@" > srun.txt\nwhile [[ $1 != "$PYTHON" ]]; do shift; done\n'
         'SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 MASTER_ADDR=127.0.0.1 exec "$@"\n'
     )
     srun.chmod(0o755)
-    arguments = ["gpu", "job", "sora_det_visdrone", "my run", "--data", scenes, "--epochs", 1, *as_arguments(NARROW)]
-    log = launch("slurm_train.sh", *arguments, cwd=tmp_path, GPUS="4", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    arguments, path = ["gpu", "job", "x.py", "my run", "--epochs", 1], f"{tmp_path}:{os.environ['PATH']}"
+    args, variables = started_with("slurm_train.sh", *arguments, cwd=tmp_path, GPUS="4", PATH=path)
     assert "--ntasks 4 --ntasks-per-node 4 --gres gpu:4" in (tmp_path / "srun.txt").read_text()
-    assert "Epoch(train)" in log and (tmp_path / "my run" / "best.safetensors").exists()
+    assert (args["config"], args["work_dir"], args["epochs"], args["launcher"]) == ("x.py", "my run", 1, "slurm")
+    with mock.patch.object(os, "environ", variables):
+        assert read_launcher("slurm") == (0, 1)
+
+
+def test_mpis_variables_become_torchruns(monkeypatch):
+    ranks = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_SIZE": "8"}
+    monkeypatch.setattr(os, "environ", variables := {**ranks, "MASTER_ADDR": "127.0.0.1"})
+    assert read_launcher("mpi") == (1, 8) and variables["RANK"] == "5"
 
 
 def test_slurms_variables_become_torchruns(monkeypatch):

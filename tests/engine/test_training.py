@@ -64,12 +64,12 @@ def test_a_few_images_are_fitted_from_scratch(run, tmp_path):
     assert through_runner.summary == scores.summary
     assert (folder / "report.html").exists() and (folder / "test" / "report.html").exists()
 
-    # With no options, the stored thresholds count what validation said they would, and better than the usual one.
+    # With no options, the stored thresholds count what validation said they would, which is the truth.
     split, detector = open_dataset(data).split("val"), Detector(folder / "best.safetensors")
-    counted, usual = (sum(map(len, detector(split.paths, conf=conf))) for conf in (None, 0.25))
+    counted = sum(map(len, detector(split.paths)))
     assert len(detector.spec.thresholds) == len(detector.spec.count_calibration) == 3
     assert counted == read_record(folder)["scores"]["counts"]["detected"]
-    assert abs(counted - len(split.labels)) < abs(usual - len(split.labels))
+    assert abs(counted - len(split.labels)) <= 1 and set(detector.thresholds) != {0.25}
 
     # A fine-tune that ruins the weights returns its start, even when it trains at another size.
     ruined = run(tmp_path / "ruined", {"optim_wrapper.optimizer.lr": 5}, 1, data, weights=folder / "best.safetensors")
@@ -205,6 +205,21 @@ def test_a_checkpoints_options_cannot_name_code(run, unbroken, tmp_path, key, va
     torch.save(checkpoint, tmp_path / "last.pth")
     with pytest.raises(UserError, match=rf"{key}.*not trusted"):
         run(tmp_path, resume=True)
+
+
+def test_points_are_validated_by_f1_and_the_weights_say_so(scenes, tmp_path):
+    rows = [
+        f"{path},{(x1 + x2) / 2},{(y1 + y2) / 2},tree"
+        for split in map(open_dataset(scenes).split, ("train", "val"))
+        for index, path in enumerate(split.paths)
+        for x1, y1, x2, y2 in split.objects(index)[0]
+    ]
+    (tmp_path / "points.csv").write_text("\n".join(["image_path,x,y,label", *rows]))
+    folder = tmp_path / "run"
+    train("sora_det_visdrone", tmp_path / "points.csv", work_dir=folder, epochs=1, batch=6, options=NARROW)
+    [row], spec = history(folder), load_weights(folder / "best.safetensors").spec
+    assert row["fitness"] == row["F1"] and "AP" not in row and read_record(folder)["scores"]["protocol"] == "points"
+    assert spec.geometry == "point" and len(spec.thresholds) == 1
 
 
 def test_a_separate_validation_set_is_used_whole(run, scenes, tmp_path):

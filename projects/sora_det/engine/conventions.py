@@ -131,6 +131,8 @@ def _adapt_hooks(config: Config) -> None:
     for key, ours in (("checkpoint", "RunFilesHook"), ("param_scheduler", "ScheduleHook"), ("report", "ReportHook")):
         hooks[key] = hooks.get(key) or {"type": ours}
     hooks.setdefault("deploy", {"type": "DeployHook"})
+    if hooks.get("visualization"):
+        hooks.visualization.setdefault("type", "DetVisualizationHook")
     if type_name(hooks.param_scheduler) == "ParamSchedulerHook":
         hooks.param_scheduler.update(type="ScheduleHook", final=1, warmup_iterations=0)  # no schedule of its own
     checkpoint = hooks.checkpoint

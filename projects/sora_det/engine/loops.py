@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -213,6 +214,7 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless
         "num_workers": workers,
         "persistent_workers": workers > 0,
         "worker_init_fn": {"type": start_worker},
+        "multiprocessing_context": "fork" if workers and sys.platform == "linux" else None,  # starts at once
         "pin_memory": on_gpu,
         **loader,
         "dataset": {"preprocessing": model.spec.preprocessing, "classes": model.spec.classes, **loader["dataset"]},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import multiprocessing
 import os
 import re
 import sys
@@ -29,7 +30,7 @@ from sora_det.engine.failures import LostProcessError, disk_failure
 from sora_det.engine.parallel import unwrap
 from sora_det.engine.settings import RESOLVED, config_name, type_name
 from sora_det.models.precision import choose_device, fast_dtype
-from sora_det.weights.spec import SPEC_KEY
+from sora_det.weights.spec import SPEC_KEY, ModelSpec
 
 logger = logging.getLogger("sora_det")
 
@@ -96,10 +97,13 @@ class _Runner(Runner):
     """A full disk stops it with one error and spoils no file, and mmengine's own checkpoints work as weights."""
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        if fn_name == "after_load_checkpoint":
-            kwargs["checkpoint"].get("meta", {}).pop("config", None)  # `resume` would execute it
-        elif fn_name == "before_save_checkpoint" and (spec := getattr(unwrap(self.model), "spec", None)):
-            kwargs["checkpoint"]["meta"].setdefault(SPEC_KEY, spec.to_json())
+        if fn_name in ("after_load_checkpoint", "before_save_checkpoint"):
+            model, meta = unwrap(self.model), kwargs["checkpoint"].get("meta", {})
+            meta.pop("config", None)  # `resume` would execute it
+            if hasattr(model, "spec") and fn_name == "before_save_checkpoint":
+                meta.setdefault(SPEC_KEY, model.spec.to_json())
+            elif hasattr(model, "spec") and self._resume and SPEC_KEY in meta:
+                model.adopt_normalisation(ModelSpec.from_json(meta[SPEC_KEY], self._load_from))
         super().call_hook(fn_name, **kwargs)
 
     def build_logger(self, *arguments: Any, **settings: Any) -> Any:
@@ -127,6 +131,9 @@ def build_runner(config: Config, *, verbose: bool) -> Runner:
     """Unless `verbose`, mmengine's long account of itself goes to its log file only."""
     if get_device() == "cpu":
         _suit_the_cpu(config)
+    # Unless it is told, mmengine makes the whole process fork, which is unsafe on macOS and warns on Python 3.14.
+    if not config.get("env_cfg", {}).get("mp_cfg", {}).get("mp_start_method"):
+        config.merge_from_dict({"env_cfg.mp_cfg.mp_start_method": multiprocessing.get_start_method()})
     # mmengine keeps loggers and visualizers by name, so a second run would write into the first one's folder.
     if number := next(_runners):
         config.experiment_name = f"{config.get('experiment_name', 'run')}_{number}"

@@ -72,11 +72,15 @@ def test_with_runner(
     if out is not None and Path(out).suffix not in (".json", *_PICKLES):
         raise UserError(f"{out}: is no format for predictions. Give a name that ends in .json or .pkl.")
     cfg, given = load_config(config, cfg_options), dotted(cfg_options or {})
-    if not (source := weights or cfg.get("load_from")):
+    # In the copy that a run leaves of its config, load_from is where that run started.
+    copied = "given" in cfg.get("default_hooks", {}).get("checkpoint", {}) and "load_from" not in given
+    if not (source := weights or (not copied and cfg.get("load_from"))):
         raise UserError(
-            f"{config}: no weights are given, and the config has no load_from. Name them after the config, as in "
+            f"{config}: is a config, and holds no weights to score. Name them after it, as in "
             f"work_dirs/{config_name(cfg)}/best.safetensors; the word `bundled` names the bundled ones."
         )
+    if not weights:
+        logger.info("Scoring the config's load_from, %s.", source)
     if dataset_of(cfg, "test") is None:
         raise UserError(f"{cfg.filename}: has no test_dataloader. Start from a shipped config.")
     member = load_weights(str(local_file(source))) if type_name(cfg.model) == "AerialDetector" else None
@@ -96,7 +100,7 @@ def test_with_runner(
             cfg.merge_from_dict({"default_hooks.visualization": {"type": "DetVisualizationHook", **hook}})
         cfg.update(work_dir=str(folder), load_from=None if member else str(local_file(source)), resume=False)
         runner = build_runner(cfg, verbose=False)
-        with building(cfg):
+        with building(cfg), console(verbose=False):
             loop, model = runner.test_loop, unwrap(runner.model)
         metric = metric_of(loop)
         if member and not same_layers(member.spec.architecture, model.spec.architecture):

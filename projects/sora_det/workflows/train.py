@@ -92,7 +92,8 @@ def train(
         options.setdefault("train_cfg.minutes", minutes)
     cfg = load_config(config, options)
     with processes(cfg, launcher, device) as chosen, ExitStack() as stack:
-        resume = resume or (cfg.get("resume") and (cfg.get("load_from") or True)) or False
+        if not resume and cfg.get("resume"):
+            resume = cfg.load_from if str(cfg.get("load_from")).endswith(".pth") else True
         folder = all_gather_object(choose_folder(config_name(cfg), work_dir or cfg.get("work_dir"), resume))[0]
         stack.enter_context(claim(folder))
         checkpoint, ours = find_checkpoint(folder, resume), type_name(cfg.model) == "AerialDetector"

@@ -23,11 +23,11 @@ _READERS = ("backbone", "stages", "second")  # modules whose first convolution r
 
 
 def inner_kernels(model: nn.Module) -> set[Tensor]:
-    """Those that map features to features: not the one that reads the image, the outputs, or depthwise ones."""
+    """Those that map features to features: not the one that reads the image, the outputs, or nearly depthwise ones."""
     parts = [each for name, each in model.named_modules() if name.rpartition(".")[2] in _READERS]
     stems = {next(_convolutions(part), None) for part in (model, *parts)}
     inner = (each for each in _convolutions(model) if each not in stems and each.bias is None)
-    return {each.weight for each in inner if each.weight.shape[1] > 1}
+    return {each.weight for each in inner if each.weight.shape[1] > 3}
 
 
 def _convolutions(module: nn.Module) -> Iterator[nn.Conv2d]:
