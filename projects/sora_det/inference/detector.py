@@ -124,7 +124,7 @@ class Detector:
         check_members(specs)
         self._lead: Runtime = max(runtimes, key=lambda each: each.spec.preprocessing.size)
         self.spec: ModelSpec = self._lead.spec
-        self._rule = ScaleRule(self.spec.preprocessing, size, tile)
+        self._rule = ScaleRule(self.spec.preprocessing, size, tile, getattr(self._lead, "fixed_input", None))
         self.size: int = self._rule.long_side
         self.device: str = self._lead.device
         self.bands: tuple[str, ...] = self.spec.preprocessing.bands

@@ -77,11 +77,13 @@ class ScaleRule:
     Attributes:
         size: the user's long side for a frame, or None. It multiplies every zoom by its ratio to the weights' own.
         tile: "auto" for the rule, else the user's "off" or side of a tile.
+        fixed_input: the only height and width that the network takes, if it is so exported.
     """
 
     preprocessing: Preprocessing
     size: int | None = None
     tile: str | int = "auto"
+    fixed_input: Shape | None = None
 
     @property
     def long_side(self) -> int:
@@ -98,7 +100,7 @@ class ScaleRule:
         else:
             zoom, reason, overview = self._zoom(trained, source, infer)
             zoom *= self.long_side / self.preprocessing.size
-            windows = windows_at(source.shape, zoom, self.long_side)
+            windows = windows_at(source.shape, zoom, self.long_side, self.fixed_input)
             if overview:
                 windows = with_overview(windows, source.shape, self.long_side)
             return Plan(SourceScale(zoom, source.gsd, reason), windows)

@@ -70,8 +70,10 @@ def with_overview(tiles: list[Window], shape: Shape, size: int, side: int = MAX_
     return sorted(tiles + overview, key=lambda window: window.top)
 
 
-def windows_at(shape: Shape, zoom: float, size: int) -> list[Window]:
+def windows_at(shape: Shape, zoom: float, size: int, fixed_input: Shape | None = None) -> list[Window]:
     """The windows that show an image at one zoom: the whole of it if that fits a tile or `size`, else tiles."""
+    if fixed_input and round(max(shape) * zoom) > max(fixed_input):
+        return _grid(shape, zoom, min(fixed_input), exact=False)
     return _grid(shape, zoom, max(MAX_TILE, size), exact=False)
 
 
