@@ -142,7 +142,16 @@ def polygon(path):
     write_layer(path, Layer([shapely.box(500000, 4999990, 500010, 5000000)], {"name": ["a"]}, "EPSG:32633"))
 
 
+def site(path):
+    """A raster, and a layer of boxes all over it."""
+    path.mkdir()
+    save_raster(path / "ortho.tif", scene((256, 256)))
+    corners = [(500001 + 1.5 * (n % 8), 4999988 + 1.5 * (n // 8)) for n in range(64)]
+    write_layer(path / "trees.gpkg", Layer([shapely.box(x, y, x + 0.6, y + 0.6) for x, y in corners], {}, "EPSG:32633"))
+
+
 STAND_INS = {
+    "site": site,
     "card/": card,
     "DATA": visdrone,
     "my_data": own_data,
