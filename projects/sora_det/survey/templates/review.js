@@ -474,6 +474,7 @@ for (const object of objects) {
   load(object);
 }
 if (data.total > objects.length) notify(`This page holds the best ${number(objects.length)} of ${number(data.total)} objects.`);
+$("rows").classList.toggle("single", sightings.object.length === data.total);
 measure();
 fit();
 filter(null);
