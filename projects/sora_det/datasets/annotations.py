@@ -17,7 +17,7 @@ from sora_det.common.names import normalise_name
 from sora_det.geometry.boxes import area, clip, expand_ranges
 
 if TYPE_CHECKING:
-    from sora_det.media.pixels import WindowReader
+    from sora_det.media.reader import PixelReader
 
 NO_CLASS = -1
 NAMELESS = "object"
@@ -160,7 +160,7 @@ class Split:
 
     def source(
         self, index: int, bands: Sequence[str] = _RGB, value_range: tuple[float, float] | None = None
-    ) -> WindowReader:
+    ) -> PixelReader:
         """One image's pixels, for training and for `Detector`."""
         from sora_det.media.pixels import open_pixels
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
 import re
 from contextlib import suppress
 from functools import partial
@@ -84,9 +85,12 @@ def _is_coco(path: str) -> bool:
 
 
 def _mentions(path: str, *keys: bytes) -> bool:
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        end = len(data) if len(data) <= MAX_COCO_BYTES else MAX_TEXT_BYTES
-        return any(data.find(key, 0, end) >= 0 for key in keys)
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        with mmap.mmap(
+            file.fileno(), size if size <= MAX_COCO_BYTES else MAX_TEXT_BYTES, access=mmap.ACCESS_READ
+        ) as data:
+            return any(data.find(key) >= 0 for key in keys)
 
 
 def _read(files: list[str], _: ClassList | None) -> Table:

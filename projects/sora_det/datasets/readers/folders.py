@@ -13,6 +13,7 @@ from itertools import chain
 from urllib.parse import unquote
 
 from sora_det.common.errors import UserError
+from sora_det.common.job_files import STATE_FOLDER, names_of_results
 from sora_det.common.names import normalise_name
 from sora_det.media.images import DRAWING_MARK, IMAGE_SUFFIXES
 from sora_det.media.pixels import mosaic_members
@@ -27,9 +28,8 @@ IMAGE_FOLDER = re.compile(r"(image|img|jpe?g|photo|picture|frame|tile)s?(?![a-z]
 LABEL_FOLDER = re.compile(r"annotation|label|^ann(s|files)?$|^xmls?$|^gt$|bounding boxes", re.IGNORECASE)
 
 _LITTER = frozenset({"__MACOSX", "@eaDir", "lost+found"})
-# Where detectors write results that look like labels; and what `predict` writes into a folder with its mark.
+# Where detectors write results that look like labels; and what a job writes that keeps no list of its files.
 _RUNS = frozenset({"runs", "work_dirs"})
-_RESULTS_MARK = ".sora-det"
 _RESULTS = re.compile(
     r"yolo|visdrone|dota|cvat|labelstudio|earlier|(instances|summary)\.json|(predictions|zone_counts)\..*"
 )
@@ -116,7 +116,8 @@ class Folder:
         self.folders: list[str] = []
         self._by_suffix: dict[str, list[str]] = {}
         self.passed_over: list[str] = []
-        holds_results, drawn = os.path.isdir(self.prefix + _RESULTS_MARK), f"{DRAWING_MARK}."
+        holds_results, drawn = os.path.isdir(self.prefix + STATE_FOLDER), f"{DRAWING_MARK}."
+        results = names_of_results(path) if holds_results else set()
         try:
             with os.scandir(path) as entries:
                 for entry in entries:
@@ -124,7 +125,8 @@ class Folder:
                     if name[0] == "." or name in _LITTER:
                         continue
                     # As data, the drawings of `predict` would train as background with their objects in them.
-                    if name in _RUNS or drawn in name or (holds_results and _RESULTS.fullmatch(name)):
+                    made = _RESULTS.fullmatch(name) if results is None else name in results and name != "classes.txt"
+                    if name in _RUNS or drawn in name or made:
                         self.passed_over.append(entry.path)
                     elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # a loop of links would raise
                         self.folders.append(name)
