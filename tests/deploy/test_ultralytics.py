@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from helpers.predict_cases import save_raster
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
 
@@ -149,3 +150,11 @@ def test_a_pt_file_is_refused_unread_with_the_command_that_exports_it(tmp_path, 
     for name, argument in (("my best.pt", "'model=my best.pt'"), ("cut.pt", "model=cut.pt"), ("n.pt", "model=n.pt")):
         with pytest.raises(UserError, match=f"yolo export {argument} format=onnx$"):
             Detector(name)
+
+
+def test_a_raster_is_cut_into_tiles_that_a_fixed_input_holds_unshrunk(tmp_path, caplog):
+    raster = save_raster(tmp_path / "ortho.tif", np.zeros((200, 300, 3), np.uint8))
+    detections = Detector(fixed_output(tmp_path / "m.onnx", ANCHORS), conf=0.85)(raster)
+    assert detections.scale.zoom == 1 and len(detections) >= 4 * 5
+    np.testing.assert_allclose(np.median(detections.boxes[:, 2:] - detections.boxes[:, :2], 0), [10, 8], atol=0.01)
+    assert not caplog.messages
