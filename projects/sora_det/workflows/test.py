@@ -17,7 +17,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.files import free_name
 from sora_det.common.names import normalise_name
 from sora_det.common.progress import progress
-from sora_det.datasets.annotations import NO_CLASS, Split, class_places
+from sora_det.datasets.annotations import NAMELESS, NO_CLASS, Split, class_places
 from sora_det.datasets.dataset import DataOptions, check_images, open_dataset
 from sora_det.deploy.conversions import for_runtime
 from sora_det.evaluation.names import POINTS
@@ -74,6 +74,8 @@ def test(
     chosen = dataset.for_scoring(split, specs[0].held_out, [spec.trained_on for spec in specs])
     dataset.report()
     chosen = with_gsd(chosen, options.get("gsd"))
+    if chosen.classes == (NAMELESS,) and len(specs[0].classes) == 1:
+        chosen = chosen.with_classes(specs[0].classes)
     check_classes(members, chosen)
     protocol = choose_protocol(chosen, protocol or (POINTS if specs[0].geometry == "point" else None), radius)
     if specs[0].geometry == "point" and protocol != POINTS:

@@ -13,7 +13,7 @@ from rasterio.crs import CRS
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
-from sora_det.datasets.annotations import NO_CLASS, Split, joined_classes
+from sora_det.datasets.annotations import NAMELESS, NO_CLASS, Split, joined_classes
 from sora_det.datasets.gis.area import Area, window_polygon
 from sora_det.datasets.gis.classes import class_field, class_names
 from sora_det.datasets.gis.files import is_layer_file, namesakes, split_members
@@ -27,7 +27,6 @@ from sora_det.media.pixels import describe
 
 MAX_TILE = 1024
 """A raster of at most this side that has a layer of its own is a tile, and was labelled all over."""
-PLACEHOLDER = "object"
 
 _AREA_NAMES = {"area", "aoi", "boundary", "extent", "footprint", "plot", "plots", "study area", "labelled area"}
 _POINT, _POLYGON, _MULTIPOINT, _MULTIPOLYGON = 0, 3, 4, 6
@@ -115,7 +114,7 @@ def _label_sources(
         notes.say("class field", f"Each layer is one class; --label-field takes them from {' or '.join(fields[:8])}.")
     for layer in layers:
         named_after_raster = layer.path in own and layer.name == os.path.splitext(os.path.basename(layer.path))[0]
-        names = np.array(class_names(layer, field, PLACEHOLDER if named_after_raster else layer.name), object)
+        names = np.array(class_names(layer, field, NAMELESS if named_after_raster else layer.name), object)
         kinds = np.where(shapely.is_empty(layer.geometries), -1, shapely.get_type_id(layer.geometries))
         usable = np.isin(kinds, (_POINT, _POLYGON, _MULTIPOINT, _MULTIPOLYGON))
         if not usable.all():
