@@ -12,6 +12,8 @@ with read_base():
 fit_to_data = dict(
     object_pixels=(10, 24),
     map_crops=dict(turn=True, zoom=(0.8, 1.25), hsv=(0.015, 0.4, 0.3)),
+    # A point is placed by eye, a few pixels off at random: its box would mostly teach that noise.
+    point_head=dict(assigner=dict(topk=7, beta=2.0), loss=dict(box_gain=2.0, class_gain=2.0, dfl_gain=0.5)),
     full_rate_objects=100_000,
     cpu_network=dict(
         backbone=dict(widths=(32, 64, 64, 128, 128), depth=1),

@@ -17,9 +17,8 @@ from sora_det.media.radiometry import MAX_SAMPLES, ValueRange, robust_range
 from sora_det.media.reader import PixelReader, SourceInfo
 from sora_det.media.side_files import file_stamps
 
-__all__ = ["RGB", "PixelReader", "SourceInfo", "WindowReader", "common_range", "describe", "open_pixels"]
+__all__ = ["RGB", "PixelReader", "SourceInfo", "common_range", "describe", "open_pixels"]
 
-WindowReader = PixelReader
 
 _SAMPLED_FILES = 256
 

@@ -109,6 +109,8 @@ def recipe_options(
     chosen[BATCH] = given.get(BATCH) or min(
         all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
     )
+    if split.geometry == "point":
+        chosen |= dotted(plain(cfg.fit_to_data.get("point_head", {})), "model.bbox_head.")
     if known:  # few labels can only adjust what many have taught
         share = float(np.clip(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 0.05, 1))
         chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")

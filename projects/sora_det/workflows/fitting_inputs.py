@@ -22,7 +22,7 @@ from sora_det.weights.spec import MAX_INPUT_BANDS, RGB, ModelSpec
 
 _INPUT = "model.preprocessing"
 _SAMPLED_FILES = 32
-_POINT_OVERLAP = 0.6
+_POINT_OVERLAP = 0.5
 """Two points are one object if they are nearer than 1 minus this, times the labels' usual spacing."""
 _FULL_RATE_KERNEL = 0.2
 """The deviation of a pretrained kernel at which the recipe's rate is gentle enough for it."""
