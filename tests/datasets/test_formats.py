@@ -174,7 +174,8 @@ def test_cvat_project_subsets(tmp_path):
         ),
     ],
 )
-def test_sequences(tmp_path, name, rows, frames, classes):
+def test_sequences(tmp_path, monkeypatch, name, rows, frames, classes):
+    monkeypatch.setattr("sora_det.datasets.readers.layout.MAX_BOXES_PER_IMAGE", 2)  # it holds for each frame
     split, notes = read(tmp_path, name, rows, map(frames.format, (1, 2, 3)))
     assert [split.objects(n)[0].tolist() for n in range(3)] == [[[1, 2, 4, 6]], [], [[5, 6, 12, 14]]]
     assert (len(split.classes), len(split.ignored(0)), len(set(split.groups)), notes) == (classes, 1, 1, {})

@@ -52,7 +52,7 @@ def _read(files: list[str], class_list: ClassList | None) -> Table:
 
 
 def _read_file(files: list[str]) -> Columns:
-    columns = read_rows(files, 9, ",", _parse_line)
+    columns = read_rows(files, 9, ",", _parse_line, video=True)
     rows, refuse = columns["rows"][:, :8], partial(refuse_rows, files, columns["counts"])
     refuse(rows_beyond(rows, MAX_COORDINATE), "holds a number that is not a pixel position. Correct it")
     refuse(~np.isin(rows[:, 7], range(-1, MAX_CLASSES)), "has no class number in its eighth place. Correct it")

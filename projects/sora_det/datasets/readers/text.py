@@ -120,10 +120,15 @@ def missing_image(listing: str, number: int, line: str) -> UserError:
 
 
 def read_rows(
-    paths: Sequence[str], columns: int, delimiter: str | None, parse_line: Callable[[str], list[float]]
+    paths: Sequence[str],
+    columns: int,
+    delimiter: str | None,
+    parse_line: Callable[[str], list[float]],
+    *,
+    video: bool = False,
 ) -> Columns:
     """The `rows`, `(N, columns)`, of all files, and the `counts` of rows in each."""
-    values, _, counts = read_ragged(paths, columns, delimiter, parse_line)
+    values, _, counts = read_ragged(paths, columns, delimiter, parse_line, video=video)
     return {"rows": values.reshape(-1, columns), "counts": counts}
 
 
@@ -132,17 +137,19 @@ def read_ragged(
     columns: int | None = None,
     delimiter: str | None = None,
     parse_line: Callable[[str], list[float]] = lambda line: numbers(line.split()),
+    *,
+    video: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """All numbers of these files, the length of each row, and the rows in each file.
 
     NumPy parses batches whose rows are of one length, which is `columns` if that is given. Any other batch goes line
-    by line through `parse_line`, whose ValueError says what is wrong.
+    by line through `parse_line`, whose ValueError says what is wrong. One image's limit does not bind a `video`.
     """
     values, lengths = [np.zeros(0)], [np.zeros(0, np.int32)]
     counts: list[int] = []
     total = 0
     with progress(None, "Reading annotations", total=len(paths), unit="file") as bar:
-        for batch, files in _batches(paths):
+        for batch, files in _batches(paths, video):
             table = _parse_regular([line.rstrip(", ") for lines in files for line in lines], columns, delimiter)
             if table is None:
                 parsed = [_parse_lines(path, parse_line) for path in batch]
@@ -153,7 +160,7 @@ def read_ragged(
                 values.append(table.ravel())
                 lengths.append(np.full(len(table), table.shape[1], np.int32))
                 counts += map(len, files)
-            check_box_counts(batch, counts[-len(batch) :], total)
+            check_box_counts(batch, [] if video else counts[-len(batch) :], total)
             total += len(lengths[-1])
             bar.update(len(batch))
     return np.concatenate(values), np.concatenate(lengths), np.array(counts, np.int64)
@@ -190,13 +197,13 @@ def numbers(fields: Sequence[str]) -> list[float]:
         raise ValueError("holds something other than plain numbers. Correct or remove the line") from None
 
 
-def _batches(paths: Sequence[str]) -> Iterator[tuple[Sequence[str], list[list[str]]]]:
+def _batches(paths: Sequence[str], video: bool) -> Iterator[tuple[Sequence[str], list[list[str]]]]:
     """A few files at a time, and the lines of each. As lines, a file takes many times its size."""
     files: list[list[str]] = []
     lines = 0
     for stop, path in enumerate(paths, 1):
         text = read_text(path).strip()
-        if len(text) > MAX_BOXES_PER_IMAGE and max(map(text.count, "\n\r")) >= MAX_BOXES_PER_IMAGE:
+        if not video and len(text) > MAX_BOXES_PER_IMAGE and max(map(text.count, "\n\r")) >= MAX_BOXES_PER_IMAGE:
             raise too_many_boxes(path)
         files.append(text.splitlines())
         lines += len(files[-1])

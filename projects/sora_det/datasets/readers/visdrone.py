@@ -81,7 +81,7 @@ def _table(rows: np.ndarray, counts: np.ndarray) -> Table:
 
 def _read_files(files: list[str], first: int) -> Columns:
     """`first` columns come before the box."""
-    columns = read_rows(files, first + 8, ",", partial(_parse_line, first))
+    columns = read_rows(files, first + 8, ",", partial(_parse_line, first), video=bool(first))
     rows = columns["rows"][:, : first + 6]
     refuse = partial(refuse_rows, files, columns["counts"])
     refuse(rows_beyond(rows, MAX_COORDINATE), "holds a number that is not a pixel position. Correct it")
