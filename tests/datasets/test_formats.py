@@ -244,6 +244,7 @@ def test_markers_are_no_class(tmp_path, marker):
         )[0],
     ]
     for split in splits:
+        assert split.with_classes([marker, "ship"]).labels.tolist() == [-1, 1]  # for weights that learned it
         assert (split.classes, split.kinds.tolist(), split.category_ids) == (
             ("ship",),
             [Kind.REGION, Kind.OBJECT],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -22,7 +23,13 @@ if TYPE_CHECKING:
 NO_CLASS = -1
 NAMELESS = "object"
 """The class of shapes that were drawn without one. As a split's only class, it matches any one class."""
+_REGION_NAME = re.compile(r"[\W_]*(ignored?([-_ ]?(region|area|zone)s?)?|do(n'?t|[-_ ]?not)[-_ ]?care)[\W_]*")
 _RGB = ("red", "green", "blue")
+
+
+def marks_region(name: str) -> bool:
+    """Whether a class's name says that its boxes are to be ignored."""
+    return bool(_REGION_NAME.fullmatch(normalise_name(name)))
 
 
 def class_places(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -224,7 +231,7 @@ class Split:
             raise UserError(f"The classes {', '.join(names)} hold one name twice. List each class once.")
         unknown = [name for name in names if normalise_name(name) not in ids]
         missing = [name for name in self.classes if normalise_name(name) not in places]
-        if missing or (unknown and not allow_extra):
+        if missing or not (allow_extra or all(map(marks_region, unknown))):  # earlier weights learned DontCare
             raise UserError(
                 f"The classes asked for differ from those of the data's {self.name} split. "
                 f"Unknown to the data: {', '.join(unknown) or 'none'}. "

@@ -21,11 +21,12 @@ from sora_det.datasets.annotations import (
     class_places,
     concatenate,
     joined_classes,
+    marks_region,
     offsets_of,
 )
 from sora_det.datasets.image_checks import header_shapes, refuse_images
 from sora_det.datasets.readers.folders import stems
-from sora_det.datasets.readers.layout import Layout, check_box_counts, distinct_classes, marks_region
+from sora_det.datasets.readers.layout import Layout, check_box_counts, distinct_classes
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import ClassList, Format, Source
 from sora_det.datasets.readers.splitting import Members

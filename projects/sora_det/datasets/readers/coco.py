@@ -16,9 +16,9 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES, MAX_COORDINATE, MAX_TEXT_BYTES
 from sora_det.common.names import normalise_name
-from sora_det.datasets.annotations import Kind, LazyPolygons, Polygons, offsets_of
+from sora_det.datasets.annotations import Kind, LazyPolygons, Polygons, marks_region, offsets_of
 from sora_det.datasets.readers.folders import is_inner_folder, stem
-from sora_det.datasets.readers.layout import distinct_classes, marks_region, rows_beyond
+from sora_det.datasets.readers.layout import distinct_classes, rows_beyond
 from sora_det.datasets.readers.source import ClassList, Format, Source, UnreadFormat, each_file
 from sora_det.datasets.readers.table import Header, Table, cached_table, rotated_corners
 from sora_det.datasets.readers.text import read_json, read_start

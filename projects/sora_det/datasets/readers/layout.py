@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,8 +13,6 @@ from sora_det.common.limits import MAX_BOXES, MAX_BOXES_PER_IMAGE, MAX_CLASSES, 
 from sora_det.common.names import for_terminal, normalise_name
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.notes import Note
-
-_REGION_NAME = re.compile(r"[\W_]*(ignored?([-_ ]?(region|area|zone)s?)?|do(n'?t|[-_ ]?not)[-_ ]?care)[\W_]*")
 
 
 @dataclass(frozen=True)
@@ -45,11 +42,6 @@ def rows_beyond(table: np.ndarray, limit: float) -> np.ndarray:
     if table.min(initial=0) >= -limit and table.max(initial=0) <= limit:
         return np.zeros(len(table), bool)
     return ~np.asarray((np.abs(table) <= limit).all(axis=1))
-
-
-def marks_region(name: str) -> bool:
-    """Whether a class's name says that its boxes are to be ignored."""
-    return bool(_REGION_NAME.fullmatch(normalise_name(name)))
 
 
 def distinct_classes(names: Sequence[str], source: str) -> tuple[str, ...]:

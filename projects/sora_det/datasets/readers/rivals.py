@@ -11,9 +11,8 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_TEXT_BYTES
 from sora_det.common.reading import read_file
-from sora_det.datasets.annotations import Kind
+from sora_det.datasets.annotations import Kind, marks_region
 from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree
-from sora_det.datasets.readers.layout import marks_region
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import Source
 from sora_det.geometry.boxes import area
