@@ -22,7 +22,7 @@ _EXCEPTIONS: dict[str, dict[str, Any] | None] = {
     "Darknet": None,
     "SSDVGG": {**_IMAGENET, "std": [1, 1, 1]},
 }
-_MMYOLO = {"CSPNeXt": _EXCEPTIONS["CSPNeXt"], "YOLOXCSPDarknet": {}}
+_MMYOLO = {"CSPNeXt": _EXCEPTIONS["CSPNeXt"], "PPYOLOECSPResNet": _IMAGENET, "YOLOXCSPDarknet": {}}
 
 
 def buildable(value: Any) -> Any:

@@ -34,6 +34,11 @@ def dataset_of(config: Config, role: str) -> Any:
     return dataset
 
 
+def metrics_of(config: Config, role: str, name: str) -> list[Any]:
+    """The entries of the val or test evaluator that are of this type."""
+    return [entry for entry in _entries(config.get(f"{role}_evaluator")) if type_name(entry) == name]
+
+
 def reads_any_format(config: Config, role: str) -> bool:
     """Whether the train, val or test data set is one of ours, and not one of MMDetection's."""
     return type_name(dataset_of(config, role)) in ("AerialDataset", "AerialTrainingSet")

@@ -15,7 +15,7 @@ from sora_det.common.files import write_file
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import Dataset, open_dataset
 from sora_det.engine.config import DEFAULT_DATA, Data, set_data
-from sora_det.engine.conventions import dataset_of, reads_any_format
+from sora_det.engine.conventions import dataset_of, metrics_of, reads_any_format
 from sora_det.engine.settings import type_name
 
 
@@ -53,7 +53,7 @@ def follow_data(
         dataset = open_dataset(root, training.get("options"))
     elif data:
         dataset = open_dataset(data, reading)
-    classes = order or (dataset.classes if dataset else (training.get("metainfo") or {}).get("classes"))
+    classes = order or (dataset.classes if dataset else (training.get("metainfo") or {}).get("classes", ()))
     if classes and type_name(cfg.model) == "AerialDetector":
         cfg.model.classes = list(classes)
     if dataset is None:
@@ -87,14 +87,13 @@ def give_as_coco(cfg: Config, role: str, split: Split, folder: Path) -> None:
     barrier()
     dataset.update(data_root=None, ann_file=str(path), metainfo={"classes": tuple(split.classes)})
     dataset.data_prefix = {"img": ""}
-    evaluator = cfg.get(f"{role}_evaluator") or []
-    for metric in [evaluator] if isinstance(evaluator, Mapping) else evaluator:
-        if type_name(metric) == "CocoMetric":
-            metric.ann_file = str(path)
+    for metric in metrics_of(cfg, role, "CocoMetric"):
+        metric.ann_file = str(path)
 
 
 def _as_coco(split: Split) -> dict[str, Any]:
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, Any]] = []
     for index, (path, (height, width)) in enumerate(zip(split.paths, split.shapes.tolist(), strict=True)):
         images.append({"id": index, "file_name": path, "height": height, "width": width})
         for (x1, y1, x2, y2), label in zip(*(column.tolist() for column in split.objects(index)), strict=True):

@@ -18,7 +18,7 @@ from sora_det.common.files import atomic_path
 from sora_det.datasets.dataset import DataOptions, open_dataset
 from sora_det.engine.architecture import same_layers
 from sora_det.engine.config import Data, load_config, set_data
-from sora_det.engine.conventions import dataset_of, reads_any_format, rescale_pipelines
+from sora_det.engine.conventions import dataset_of, metrics_of, reads_any_format, rescale_pipelines
 from sora_det.engine.hooks.checkpoints import as_checkpoint
 from sora_det.engine.initialisation import local_file
 from sora_det.engine.metric import metric_of
@@ -155,8 +155,7 @@ def _follow_data(
 
 def _choose_protocol(cfg: Config, settings: Mapping[str, Any]) -> None:
     if given := {key: value for key, value in settings.items() if value is not None}:
-        metrics = [cfg.test_evaluator] if isinstance(cfg.test_evaluator, Mapping) else cfg.test_evaluator
-        if not (ours := [each for each in metrics if type_name(each) == "AerialMetric"]):
+        if not (ours := metrics_of(cfg, "test", "AerialMetric")):
             raise UserError(
                 f"--{next(iter(given))}: is for an AerialMetric, and {cfg.filename} has none. Leave it out."
             )

@@ -85,7 +85,11 @@ def train(
     started = time.monotonic() if started is None else started
     if epochs and minutes is not None:
         raise UserError("Both epochs and minutes are given. Give one of the two.")
-    shortcuts = {"train_cfg.max_epochs": epochs, "train_dataloader.batch_size": batch, "model.size": size}
+    shortcuts: dict[str, Any] = {
+        "train_cfg.max_epochs": epochs,
+        "train_dataloader.batch_size": batch,
+        "model.size": size,
+    }
     shortcuts |= {"optim_wrapper.type": amp and "AmpOptimWrapper", "auto_scale_lr.enable": auto_scale_lr}
     options = {**(options or {}), **{key: value for key, value in shortcuts.items() if value}}
     if minutes is not None or "train_cfg.max_epochs" in options:
@@ -120,7 +124,7 @@ def train(
         start, transfer = (checkpoint, None) if checkpoint else _choose_start(cfg, given["weights"], given["transfer"])
         if ours and dataset and uses_our_loop(cfg):
             split = partial(dataset.training_split, (dataset_of(cfg, "train").get("roles") or {}).get("train"))
-            origin = {"start": start, "resuming": bool(checkpoint), "transfer": bool(transfer)}
+            origin: dict[str, Any] = {"start": start, "resuming": bool(checkpoint), "transfer": bool(transfer)}
             options = fit(
                 cfg, options, split, chosen, **origin, backbone=given["backbone"], bands=dataset.options.bands
             )

@@ -149,7 +149,7 @@ class RunFilesHook(Hook):
         if metric := metric_of(runner.val_loop):
             model.update_spec(held_out=metric.split.identify())
         if is_main_process() and (split := getattr(runner.train_dataloader.dataset, "split", None)):
-            model.update_spec(trained_on=pack_images(split, self._source and self._source.trained_on))
+            model.update_spec(trained_on=pack_images(split, self._source.trained_on if self._source else None))
         if self._resumed is None:
             return
         resumed, self._resumed = self._resumed, None

@@ -69,7 +69,7 @@ class ReportHook(Hook):
         detections, scores = (metric.detections, metric.scores) if metric else (None, None)
         epoch = next((row["epoch"] for row in reversed(runner.train_loop.history) if FITNESS in row), None)
         if best is not None and best.scores is not None:
-            detections, scores, epoch = best.detections, best.scores, best.row["epoch"]
+            detections, scores, epoch = list(best.detections or ()), best.scores, best.row["epoch"]
         steps = f"{wrapper.steps:,} taken, {wrapper.skipped:,} skipped as not finite"
         logger.info("Optimiser steps: %s.", steps)
         if epoch == 0:
