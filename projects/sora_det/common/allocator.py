@@ -19,9 +19,8 @@ def keep_freed_memory() -> None:
 
 
 def keep_feature_maps() -> None:
-    """Stop glibc from returning a prediction's maps to the system. For our commands: a library leaves its host alone.
+    """Stop glibc from returning a prediction's maps to the system: faulting them in again takes a sixth of a pass.
 
-    With two streams in bfloat16, faulting the maps in again takes a sixth of a pass; with one in float32, next to none.
     Blocks of up to half a heap come from the heaps, and with this padding a stream's empty heaps are not unmapped.
     """
     _set({_M_MMAP_THRESHOLD: _HEAP_BYTES // 2, _M_TOP_PAD: _HEAP_BYTES})

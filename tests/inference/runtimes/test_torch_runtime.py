@@ -28,7 +28,7 @@ def runtime(precision="float32"):
 
 
 def plain_candidates(image, limit):
-    """From the unfused network, with a dense head."""
+    """From the unfused network, with a dense head and no oneDNN operators of ours."""
     with torch.no_grad():
         found = weights().build().candidates(torch.from_numpy(image).permute(2, 0, 1)[None], limit)
     return [column[0].numpy() for column in found]
@@ -52,7 +52,7 @@ def test_the_fast_path_gives_the_plain_networks_candidates_at_every_cell():
     assert_among(found[::5], *everything, pixels=0.01, share=1e-3)
 
 
-def test_a_batch_on_three_levels_gives_the_plain_networks_candidates():
+def test_yolov9s_rewritten_blocks_give_the_plain_networks_candidates():
     parts = {"backbone": {"type": "YOLOv9Backbone"}, "neck": {"type": "YOLOv9Neck"}, "bbox_head": {"type": "DFLHead"}}
     spec, images = ModelSpec(parts, ("a", "b")), [noise((64, 96), seed) for seed in range(2)]
     network = lively_network(spec)

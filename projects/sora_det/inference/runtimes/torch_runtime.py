@@ -14,6 +14,7 @@ from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import Shape, to_canvas
 from sora_det.inference.runtimes.cuda_graphs import GraphCache
+from sora_det.inference.runtimes.onednn import pack_convolutions
 from sora_det.inference.runtimes.sparse_head import SparseHeadNetwork
 from sora_det.models.detectors.network import Network
 from sora_det.models.fusion import M, fuse
@@ -32,7 +33,7 @@ _thread_setting = threading.Lock()
 
 
 class TorchRuntime:
-    """A `Runtime` that takes `network` over: it fuses it, and moves it to the device."""
+    """A `Runtime` that takes `network` over: it fuses it, and moves and rewrites it for the device."""
 
     def __init__(self, network: Network, spec: ModelSpec, device: str | None, precision: str | None) -> None:
         self._device = choose_device(device)
@@ -46,8 +47,10 @@ class TorchRuntime:
             network, self._device, choose_dtype(precision, self._device, network.half_precision)
         )
         self._graphs = GraphCache(self._device, capture=self._on_gpu and network.capturable)
-        is_sparse = not self._on_gpu and SparseHeadNetwork.fits(self._network)
-        self._sparse, self._enough = SparseHeadNetwork(self._network) if is_sparse else None, FIRST_TOP_K
+        self._sparse, self._enough = None, FIRST_TOP_K
+        if not self._on_gpu:
+            self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
+            pack_convolutions(self._network)
 
     def enter_stream(self) -> None:
         with _thread_setting:
