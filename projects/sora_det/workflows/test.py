@@ -27,7 +27,7 @@ from sora_det.evaluation.record import FILE_NAME, read_record, write_record
 from sora_det.evaluation.results import write_results
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.detections import Detections, rescale
-from sora_det.inference.detector import SCORING_CONF, Detector
+from sora_det.inference.detector import Detector
 from sora_det.inference.ensemble import DEFAULT_CONF, stored_thresholds
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.runtimes.loading import Model, load_model, measure_model
@@ -40,9 +40,6 @@ from sora_det.weights.spec import weights_path
 from sora_det.workflows.naming import model_name
 
 logger = logging.getLogger("sora_det")
-
-MIN_SCORE = SCORING_CONF
-SHOWN_SCORE = DEFAULT_CONF
 
 _MOST_TIMED_PIXELS = 25_000_000
 _DRAWING_SIDE = 8192
