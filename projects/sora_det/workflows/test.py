@@ -64,7 +64,7 @@ def test(
     Images that the weights were trained on are left out, unless `split` is named. `options` are `Detector`'s; with
     `classes`, only those are scored. The result files, the record and the report go to `out`.
     """
-    files = (for_runtime(weights_path(path), options.get("runtime")) for path in weights or [None])
+    files = (for_runtime(weights_path(path), options.get("runtime")) for path in weights or ["bundled"])
     members = [each if isinstance(each, Export) else load_model(each) for each in files]
     specs = [member.spec for member in members]
     dataset = open_dataset(data, data_options)
