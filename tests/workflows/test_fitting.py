@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
@@ -8,7 +11,7 @@ from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.config import load_config
 from sora_det.weights.files import load_weights
-from sora_det.weights.spec import ModelSpec
+from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
 from sora_det.workflows import fitting
 from sora_det.workflows.train import train
 
@@ -53,3 +56,16 @@ def test_images_like_the_training_ones_are_predicted_as_they_were_validated(tmp_
     photo, weights = next(data.glob("images/val/*")), run / "last.safetensors"
     by_default, whole = (Detector(weights, conf=0, **tile)(photo) for tile in ({}, {"tile": "off"}))
     assert len(whole) and by_default.boxes.tolist() == whole.boxes.tolist()
+
+
+def test_few_labels_of_known_classes_keep_the_weights_scale_at_a_gentle_rate(tmp_path):
+    split = open_dataset(write_scenes(tmp_path, train=2, val=1, size=96)).split("train")
+    split = replace(split, shapes=np.array([[720, 1280]] * 2))
+    chosen = {}
+    for classes in (split.classes, ("kite",)):
+        spec = ModelSpec(ARCHITECTURE, classes, Preprocessing(1120, scale=Scale(frames=True, zoom=1)))
+        cfg = load_config("sora_det_fast")
+        fitting.fit(cfg, {}, lambda: split, torch.device("cpu"), start=write_weights(tmp_path / "w.safetensors", spec))
+        chosen[classes] = cfg.model.size, cfg.optim_wrapper.optimizer.lr
+    assert chosen[split.classes] == (1120, 0.0002)
+    assert chosen["kite",][0] != 1120 and chosen["kite",][1] == 0.004
