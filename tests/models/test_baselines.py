@@ -108,6 +108,7 @@ def test_an_rcnn_equals_mmdetections_own_detector(config):
     parts = json.dumps(spec_of(config, NARROW_BASELINES[config]).architecture)
     parts = parts.replace("ChunkedMax", "Max").replace('"Shared2FCBBoxHead"', '"Shared2FCBBoxHead", "num_classes": 3')
     parts = ConfigDict(json.loads(parts), type="CascadeRCNN" if "cascade" in config else "FasterRCNN")
+    del parts["network"]
     parts.test_cfg.rcnn = {"score_thr": 0.0, "nms": {"iou_threshold": 0.5}, "max_per_img": 30}
     with DefaultScope.overwrite_default_scope("mmdet"):
         theirs = MODELS.build(parts)
