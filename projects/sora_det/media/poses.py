@@ -46,7 +46,8 @@ class Poses:
     @classmethod
     def of(cls, cameras: Sequence[Camera], centres: np.ndarray) -> Poses:
         """Every camera needs a pitch and a focal length. One without a yaw faces north."""
-        yaw, pitch, roll = np.radians([(camera.yaw or 0.0, camera.pitch, camera.roll) for camera in cameras]).T
+        angles = np.array([(camera.yaw or 0.0, camera.pitch, camera.roll) for camera in cameras], np.float64)
+        yaw, pitch, roll = np.radians(angles).T
         forward = np.column_stack([np.sin(yaw) * np.cos(pitch), np.cos(yaw) * np.cos(pitch), np.sin(pitch)])
         level = np.column_stack([np.cos(yaw), -np.sin(yaw), np.zeros_like(yaw)])
         right = level * np.cos(roll)[:, None] + np.cross(forward, level) * np.sin(roll)[:, None]

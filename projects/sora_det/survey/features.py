@@ -68,13 +68,13 @@ def find_ties(first: np.ndarray, second: np.ndarray, poses: Poses, photos: tuple
     if len(ties) < MIN_TIES:
         return none
     source, target = (level_points(poses, np.full(len(ties), photos[end]), ties[:, end]) for end in (0, 1))
-    matrix, inliers = cv2.estimateAffinePartial2D(source, target, ransacReprojThreshold=_TOLERANCE, maxIters=3000)
-    if matrix is None or inliers.sum() < MIN_TIES * 0.6 or not 0.25 < math.hypot(*matrix[0, :2]) < 4:
+    matrix, fits = cv2.estimateAffinePartial2D(source, target, ransacReprojThreshold=_TOLERANCE, maxIters=3000)
+    if matrix is None or fits.sum() < MIN_TIES * 0.6 or not 0.25 < math.hypot(*matrix[0, :2]) < 4:
         return none
     # Slopes, and errors of the tilt, need a homography. Seeded so, it cannot settle on chance matches.
     near = np.hypot(*(cv2.transform(source[None], matrix)[0] - target).T) < 6 * _TOLERANCE
     _, on_plane = cv2.findHomography(source[near], target[near], cv2.RANSAC, _TOLERANCE / 2, maxIters=300)
-    inliers = inliers[:, 0] > 0
+    inliers = np.asarray(fits[:, 0], bool)
     if on_plane is not None and on_plane.sum() > inliers.sum():
         inliers[near] = on_plane[:, 0] > 0
     ties = ties[inliers]

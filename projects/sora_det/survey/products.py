@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -96,7 +97,7 @@ def _objects(survey: Survey) -> Layer:
     rows = np.flatnonzero(np.isfinite(survey.errors))
     order = np.argsort(-survey.detections.scores, kind="stable")
     best = survey.detection_views[order[np.unique(survey.owners[order], return_index=True)[1]]]
-    fields = {
+    fields: dict[str, Any] = {
         "id": rows + 1,
         "class": [survey.detections.classes[label] for label in survey.labels[rows]],
         "score": survey.scores[rows].round(4),
@@ -112,7 +113,7 @@ def _sightings(survey: Survey) -> Layer:
     """Every box, at its object's position."""
     views, detections = [survey.views[view] for view in survey.detection_views], survey.detections
     cameras = [view.camera and view.camera.position for view in views]
-    fields = {
+    fields: dict[str, Any] = {
         "object_id": survey.owners + 1,
         "file_name": [view.name for view in views],
         "frame": [view.frame for view in views],
@@ -142,7 +143,7 @@ def _footprints(survey: Survey) -> Layer:
             polygons.append(shapely.transform(_outline(placed.footprint, frame).simplify(0.05), frame.to_degrees))
             views.append(view)
             outcomes.append(placed)
-    fields = {
+    fields: dict[str, Any] = {
         "file_name": [view.name for view in views],
         "frame": [view.frame for view in views],
         "aligned": [int(placed.aligned) for placed in outcomes],
@@ -158,7 +159,7 @@ def _cameras(survey: Survey) -> Layer:
         for v, p in zip(survey.views, survey.placed, strict=True)
         if v.camera and v.camera.position
     ]
-    fields = {
+    fields: dict[str, Any] = {
         "file_name": [view.name for view, _, _ in rows],
         "frame": [view.frame for view, _, _ in rows],
         "boxes": [len(view.detections) for view, _, _ in rows],

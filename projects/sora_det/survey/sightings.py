@@ -62,7 +62,7 @@ class Sightings:
 
     @property
     def cut(self) -> np.ndarray:
-        return self.outward.any(axis=1)
+        return np.asarray(self.outward.any(axis=1))
 
     def variances(self, sizes: np.ndarray) -> np.ndarray:
         """`(N,)`: of each point along each axis under perfect poses, if its object is of the given size and not cut."""

@@ -47,7 +47,7 @@ def video_views(
         total = video.length and math.ceil(video.length / every)
         for number, time, image in progress(video.frames(every), source.file_name, total=total, unit="frame"):
             shape = image.shape[0], image.shape[1]
-            camera = telemetry and telemetry.camera_at(time, shape)
+            camera = telemetry.camera_at(time, shape) if telemetry else None
             filled = camera and stand_ins.fill(camera)
             here = boxes[np.arange(*np.searchsorted(boxes.frames, [number, number + 1]))]
             placeable = not why_unplaced(filled, stand_ins, needs_heading=False)
@@ -59,7 +59,7 @@ def video_views(
                 shown.update(here.tracks.tolist())
                 if not (path := folder / f"{number:06d}.jpg").exists():
                     write_jpeg(path, image)
-                yield View(source.file_name, path, shape, camera or None, here.detections, number, here.tracks)
+                yield View(source.file_name, path, shape, camera, here.detections, number, here.tracks)
 
 
 def _middle_frames(boxes: SourceBoxes) -> dict[int, list[int]]:
