@@ -93,7 +93,7 @@ class ImageCache:
         shape, whole = self._shapes[index], np.array([[0, 0], self._split.shapes[index, ::-1]])
         if index >= self.held or self._by_window[index]:
             return self._decode(self._open(index), whole, shape)
-        memory = np.frombuffer(self._memory.buf if isinstance(self._memory, SharedMemory) else self._memory, np.uint8)
+        memory = np.frombuffer(getattr(self._memory, "buf", self._memory), np.uint8)
         pixels = memory[self._starts[index] : self._starts[index + 1]].reshape(*shape, -1)
         if not memory[index]:
             # Two processes may do this at once, and then write the same bytes.

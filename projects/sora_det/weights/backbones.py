@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
@@ -54,7 +54,7 @@ def find_backbone(source: str | Path) -> Pretrained:
         raise UserError(f"{path}: no such backbone file. Give a file of timm's, or a name {_EXAMPLES}.")
     if timm.is_model(path.stem):
         name = path.stem.partition(".")[0]
-        known = timm.get_pretrained_cfg(path.stem if path.stem in timm.list_pretrained() else name)
+        known: Any = timm.get_pretrained_cfg(path.stem if path.stem in timm.list_pretrained() else name)
         return Pretrained(path, name, known.mean, known.std)
     if not path.with_name(_CONFIG).is_file():
         raise UserError(

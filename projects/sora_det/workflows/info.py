@@ -14,8 +14,8 @@ from sora_det.weights.zoo import DEFAULT, ZOO
 def describe(source: str | Path | None = None) -> dict[str, Any]:
     """Parameter counts, GFLOPs at 640 x 640, input and classes; by default of the bundled weights."""
     # sora_det_visdrone names a config as well, and then means that.
-    named = source is None or (str(source) in ("bundled", *ZOO) and source != DEFAULT)
-    if named or export_file(source) or _is_weights(Path(source or "")):
+    named = str(source) in ("bundled", *ZOO) and source != DEFAULT
+    if source is None or named or export_file(source) or _is_weights(Path(source)):
         stored = load_model(weights_path(source))
         sizes, spec = measure_model(stored), stored.spec
     else:

@@ -97,10 +97,10 @@ def _read_geojson(path: str) -> VectorLayer:
     try:
         text = read_file(path, MAX_COCO_BYTES).decode("utf-8-sig")
         content = msgspec.json.decode(text, type=_GeoJSON)
-        whole = {"FeatureCollection": content.features, "Feature": [content]}
+        whole: dict[str, list[_Feature]] = {"FeatureCollection": content.features, "Feature": [content]}
         features = whole.get(content.type, [_Feature(msgspec.Raw(text))])
         shapes = [None if (raw := bytes(each.geometry)) == b"null" else raw for each in features]
-        geometries = shapely.from_geojson(np.array(shapes, object))
+        geometries: Any = shapely.from_geojson(np.array(shapes, object))
     except UnicodeError as error:
         raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
     except (msgspec.DecodeError, RecursionError, shapely.errors.ShapelyError) as error:

@@ -199,7 +199,9 @@ def _labelled(
     """The scenes that have a labelled area, with it."""
     with_layer = {path for each in sources for path in each.rasters}
     one_each = all(each.rasters for each in sources)
-    kept, bare, skipped, inferred = {}, [], [], []
+    kept, inferred = {}, []
+    bare: list[str] = []
+    skipped: list[str] = []
     for scene in scenes:
         if areas:
             area = Area.of_polygons(scene.shape, np.concatenate([_outline(scene, layer) for layer in areas]))

@@ -34,6 +34,8 @@ class TimmBackbone(nn.Module):
         window: the side of those windows, a multiple of 32.
     """
 
+    pretrained: Any
+
     def __init__(self, name: str, deepest: int = 32, window: int = 224, in_channels: int = 3) -> None:
         super().__init__()
         if deepest not in STRIDES[2:] or window % 32 or not 32 <= window <= 2048:
@@ -41,7 +43,7 @@ class TimmBackbone(nn.Module):
         self.name = name
         with only_parameters_on_meta():
             self._arguments, self._taken = _plan(name, deepest, window)
-            self.pretrained: Any = self.create(in_channels)
+            self.pretrained = self.create(in_channels)
         on_default_device(self.pretrained)
         self.window = window if "img_size" in self._arguments else None
         self._channels_last = str(getattr(self.pretrained, "output_fmt", "")).endswith("NHWC")
@@ -58,7 +60,7 @@ class TimmBackbone(nn.Module):
             before = widths[stride]
         self.out_channels = tuple(widths[stride] for stride in STRIDES)
 
-    def create(self, in_channels: int, **arguments: Any) -> nn.Module:
+    def create(self, in_channels: int, **arguments: Any) -> Any:
         """A new copy of timm's part. The arguments are `timm.create_model`'s."""
         import timm
 
@@ -106,7 +108,7 @@ def _plan(name: str, deepest: int, window: int) -> tuple[dict[str, Any], list[in
     if "patch14" in name:  # timm resamples the pretrained patches
         arguments["patch_size"] = 16
     with torch.random.fork_rng(devices=[]), torch.device("meta"), only_parameters_on_meta():
-        maps = timm.create_model(name, **arguments).feature_info
+        maps: Any = timm.create_model(name, **arguments).feature_info
     places = dict(zip(maps.reduction(), maps.out_indices, strict=True))
     strides = [stride for stride in STRIDES if stride in places and stride <= max(deepest, min(places))]
     if not strides:
