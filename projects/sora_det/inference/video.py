@@ -54,7 +54,7 @@ def detect_frames(
     if track and every > (most := most_every(video.rate)):
         raise UserError(
             f"{video.name}: --every {every} leaves {float(every / video.rate):.2f} s between frames, in which tracking "
-            f"loses objects and miscounts them. Give --every {most} or less, or leave out --track."
+            f"loses objects and miscounts them. Give --every {most} or less."
         )
     tracker = Tracker(float(video.rate), every) if track else None
     errors: list[UserError] = []

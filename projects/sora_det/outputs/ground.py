@@ -61,7 +61,7 @@ class Ground:
                 yield frame, None, _nowhere(len(frame.detections), telemetry)
             else:
                 camera = telemetry.camera_at(frame.time, frame.shape)
-                yield frame, camera and camera.position, self._place_by_camera(camera, frame.detections)
+                yield frame, camera.position if camera else None, self._place_by_camera(camera, frame.detections)
 
     def why_unplaced(self, result: SourceResult) -> str | None:
         """A message if none of an opened source's objects can be placed."""

@@ -37,7 +37,7 @@ class Begin(msgspec.Struct, tag=True):
     @classmethod
     def of(cls, source: Source, shape: tuple[int, int]) -> Begin:
         camera = None if is_address(source.location) else read_camera(source.location)
-        return cls(*shape, camera and camera.position)
+        return cls(*shape, camera.position if camera else None)
 
 
 class Scale(msgspec.Struct, frozen=True):
