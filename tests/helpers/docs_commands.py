@@ -17,8 +17,8 @@ from helpers.docs_pages import ROOT
 from sora_det.cli.main import main
 
 NOT_RUN = {"git": "needs the repository's address", "trtexec": "needs TensorRT", "gdal_translate": "is GDAL's"}
-NEEDS_MORE = re.compile(r"^(--device=)?cuda|://")
-"""A command with a GPU or an address among its arguments is only parsed."""
+NEEDS_MORE = re.compile(r"^(--device=)?cuda|://|^--backbone|^(hit-uav|urban-trees)")
+"""A command with a GPU, an address, a download or the zoo's own data among its arguments is only parsed."""
 
 
 def command_lines(block):

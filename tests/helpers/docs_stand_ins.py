@@ -162,7 +162,7 @@ STAND_INS = {
     "survey": lambda path: photos(path / "day1", ".png"),
     "orthomosaic.tif": lambda path: save_raster(path, scene((200, 300))),
     **dict.fromkeys(("site.geojson", "plots.geojson"), polygon),
-    "flight.mp4": lambda path: save_video(path, [scene()] * 3),
+    "flight.mp4": lambda path: save_video(path, [scene()] * 3, rate=30),
     **dict.fromkeys(("best.safetensors", "a.safetensors", "b.safetensors"), weights),
     "yolov9s.pt": yolov9,
     **dict.fromkeys(("results.json", "rival.json", "yolo11x.json"), results),
