@@ -68,7 +68,8 @@ def match_points(split: Split, detections: Sequence[Detections], radius: float |
     predictions, unknown = gather_detections(split, detections)
     predictions = predictions[predictions.labels != NO_CLASS].as_points()
     objects = objects.as_points()
-    objects, predictions = (each[outside_regions(each, ignored, split.shapes)] for each in (objects, predictions))
+    objects = objects[outside_regions(objects, ignored, split.shapes)]
+    predictions = predictions[outside_regions(predictions, ignored, split.shapes)]
     predictions = predictions[np.argsort(-predictions.scores, kind="stable")]
     pairs = find_point_pairs(predictions, objects, reach)
     hits = true_positives(pairs, len(predictions))

@@ -55,7 +55,7 @@ class ResultCheck:
     def check(self, images: np.ndarray, *, image_ids: bool, category_ids: bool) -> None:
         """Refuse a file that fits only when it is read in another way. The flags say which ids it has without names."""
         placed, true_labels = self._on_objects(images)
-        total = np.count_nonzero(images[self._picks] != ABSENT)
+        total = int(np.count_nonzero(images[self._picks] != ABSENT))
         if len(placed) < _FEW * total:
             self._explain_misses(images, image_ids, total)
         elif category_ids:

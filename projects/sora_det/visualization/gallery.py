@@ -43,7 +43,7 @@ def worst_pictures(split: Split, mistakes: Mistakes, radius: Radius | None = Non
             ),
             "false": _marks(split, mistakes.false_alarms, image),
         }
-        pictures.append(_picture(split, image, marks, radius and radius.value / radius.scales[image]))
+        pictures.append(_picture(split, image, marks, radius.value / radius.scales[image] if radius else None))
     return pictures
 
 

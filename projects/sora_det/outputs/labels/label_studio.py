@@ -39,7 +39,7 @@ def _task(result: SourceResult, path: str) -> dict[str, Any]:
     detections, (height, width) = as_written(result.detections()), result.shape
     kind, names = _CONTROLS[result.geometry].lower(), [one_line(name) for name in result.classes]
     percents = (to_xywh(detections.boxes) * 100 / (width, height, width, height)).round(6).tolist()
-    regions = []
+    regions: list[dict[str, Any]] = []
     for (x, y, w, h), label, score in zip(percents, detections.labels, detections.scores.tolist(), strict=True):
         size = {"width": _POINT_WIDTH} if result.geometry == "point" else {"width": w, "height": h, "rotation": 0}
         regions.append(
