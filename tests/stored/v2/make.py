@@ -28,7 +28,7 @@ def main():
     start = unpack(Path("first")) / "run/best.safetensors"
     write_raster(Path("site/ortho.tif"), grid(12, 12), (192, 192), bands=4, dtype="uint16")
     write_shapes(Path("site/trees.geojson"), on_ground(grid(12, 12), 0))
-    options = {"train_dataloader.dataset.crops": {"side": 64, "per_epoch": 240}}
+    options = {"train_dataloader.dataset.crops": {"side": 64, "per_epoch": 240}, "optim_wrapper.optimizer.lr": 0.04}
     train("sora_det_fast", "site", work_dir="points", epochs=2, batch=4, weights=start, options=options)
     test([MODELS[0]], "site", out="points", precision="float32")
     export(MODELS[0], "onnx", "model.onnx")
