@@ -113,7 +113,7 @@ def train(
             "data_options": {**earlier.get("data_options", {}), **DataOptions.of(data_options).to_dict()},
             "splits": splits and list(splits),
             "weights": _absolute(weights and weights_path(weights)),
-            "transfer": _absolute(transfer),
+            "transfer": _absolute(transfer and weights_path(transfer)),
             "backbone": backbone,
         }
         given = {name: value or earlier.get(name) for name, value in given.items()}
