@@ -208,3 +208,73 @@ def test_a_layer_cannot_name_another_source(tmp_path, suffix):
         (tmp_path / f"trees{suffix}").write_text(text)
         with pytest.raises(UserError, match="Save it again"):
             read_layer(tmp_path / f"trees{suffix}")
+
+
+def counts_of(data):
+    return [len(centres_of(split)) for split in data.for_training()]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "name"), [("train", "val", "object"), ("train_cars", "cars_val_labels", "cars")]
+)
+def test_a_split_in_a_layers_name_is_no_class(tmp_path, train, val, name):
+    write_raster(tmp_path / "train_images" / "west.tif", EVERYWHERE, (256, 256))
+    write_raster(tmp_path / "val_images" / "east.tif", EVERYWHERE, (128, 256), east=256)
+    write_shapes(tmp_path / f"{train}.gpkg", on_ground(WEST))
+    write_shapes(tmp_path / f"{val}.gpkg", on_ground(EVERYWHERE[len(WEST) :]))
+    data = open_dataset(tmp_path)
+    assert (data.classes, counts_of(data)) == ((name,), [256, 128])
+
+
+@pytest.mark.parametrize(("raster", "layer"), [("{}/ortho.tif", "{}/cars.gpkg"), ("{}.tif", "{}_cars.gpkg")])
+def test_each_date_has_only_its_own_labels(tmp_path, raster, layer):
+    for date, centres in (("may", WEST[::2]), ("june", WEST[1::2])):
+        write_raster(tmp_path / raster.format(date), centres)
+        write_shapes(tmp_path / layer.format(date), on_ground(centres))
+    data = open_dataset(tmp_path)
+    assert data.classes == ("cars",)
+    train = data.split("train")
+    for date, centres in (("may", WEST[::2]), ("june", WEST[1::2])):
+        found = centres_of(train.subset(np.array([date in path[len(str(tmp_path)) :] for path in train.paths])))
+        assert found and set(found) <= set(map(tuple, centres.tolist()))
+
+
+def test_exports_heights_notes_and_merged_features_change_no_count(site):
+    shapes = on_ground(WEST)
+    write_shapes(site / "trees.gpkg", [shapely.MultiPolygon(list(shapes[:8])), *shapes[8:]])
+    write_shapes(site / "trees.shp", shapes, "EPSG:4326").with_suffix(".prj").unlink()
+    write_raster(site / "dsm.tif", EVERYWHERE, bands=1, dtype="float32")
+    (site / "training notes.txt").write_text("The west is done.\n")
+    data = open_dataset(site)
+    assert sum(counts_of(data)) == len(WEST)
+    assert {path for split in data.for_training() for path in split.paths} == {str(site / "ortho.tif")}
+    assert {note.kind: note.count for note in data.notes()}.items() >= {"twice": 256, "one band": 1}.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "message"),
+    [
+        ("copy", on_ground(WEST[:200]), "the same objects different classes"),
+        ("zones", on_ground([(64, 128), (300, 128)], 60), "zones.*--area"),
+        ("test", on_ground(EVERYWHERE[len(WEST) :]), "test.*would be trained on"),
+    ],
+)
+def test_a_second_layer_that_is_no_class_is_refused(site, name, shapes, message):
+    write_shapes(site / "train.gpkg", on_ground(WEST))
+    write_shapes(site / f"{name}.gpkg", shapes)
+    with pytest.raises(UserError, match=message):
+        open_dataset(site)
+
+
+def test_a_shapefile_without_its_table_does_not_lose_its_classes_in_silence(site):
+    write_shapes(site / "trees.shp", on_ground(WEST), label=["oak", "ash"] * 128).with_suffix(".dbf").unlink()
+    with pytest.raises(UserError, match=r"\.dbf file is missing"):
+        open_dataset(site)
+
+
+def test_what_a_lone_list_for_validation_leaves_is_trained_on(tmp_path):
+    for place in range(3):
+        write_raster(tmp_path / f"{place}.tif", EVERYWHERE, (128, 256), east=128 * place)
+    write_shapes(tmp_path / "trees.gpkg", on_ground(EVERYWHERE))
+    (tmp_path / "val.txt").write_text("./1.tif\n")
+    assert counts_of(open_dataset(tmp_path)) == [256, 128]

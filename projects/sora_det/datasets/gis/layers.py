@@ -22,7 +22,9 @@ from sora_det.media import georeference
 
 # GDAL picks its driver by content, and some drivers follow addresses. These openings fit no such driver.
 _MAGIC = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
-_EPSG = re.compile(r"EPSG[:/]+(?:[\d.]+[:/])?(\d{1,9})$", re.IGNORECASE)
+_EPSG = re.compile(
+    r"EPSG[:/]+(?:[\d.]+[:/])?(\d{1,9})(?:$|,)", re.IGNORECASE
+)  # of several, the horizontal one is first
 _SAVE_AGAIN = "Save it again from your GIS, as GeoPackage, GeoJSON or a shapefile."
 
 
@@ -73,7 +75,11 @@ def read_layers(path: str | Path) -> list[VectorLayer]:
     for layer in layers:
         if not (np.abs(shapely.get_coordinates(layer.geometries)) <= MAX_COORDINATE).all():
             raise UserError(f"{path}: has coordinates that are no place on Earth. Correct or remove those features.")
-    return layers
+    return [replace(layer, crs=_named_crs("CRS84")) if _in_degrees(layer) else layer for layer in layers]
+
+
+def _in_degrees(layer: VectorLayer) -> bool:
+    return layer.crs is None and bool((np.abs(shapely.get_coordinates(layer.geometries)) <= (360, 90)).all())
 
 
 def read_layer(path: str | Path, crs: CRS | None = None) -> VectorLayer:
@@ -114,8 +120,6 @@ def _read_geojson(path: str) -> VectorLayer:
             crs = _named_crs(str(content.crs.properties.get("name") or f"EPSG:{content.crs.properties.get('code')}"))
         except CRSError as error:
             raise UserError(f"{path}: its crs member names no known EPSG code. {_SAVE_AGAIN}") from error
-    elif (np.abs(shapely.get_coordinates(geometries)) <= (360, 90)).all():
-        crs = _named_crs("CRS84")
     return VectorLayer(path, Path(path).stem, geometries, fields, crs)
 
 
@@ -134,6 +138,9 @@ def _read_with_gdal(path: str, magic: bytes) -> list[VectorLayer]:
     with open_file(path, MAX_COCO_BYTES) as file:
         if file.read(len(magic)) != magic:
             raise UserError(f"{path}: is not what its name says, or is damaged. {_SAVE_AGAIN}")
+    for suffix in (".shx", ".dbf") if path.lower().endswith(".shp") else ():
+        if not any(os.path.exists(path[:-4] + each) for each in (suffix, suffix.upper())):
+            raise UserError(f"{path}: its {suffix} file is missing. Copy all files of that name into the folder.")
     source = f"/vsisubfile/0,{path}" if "!" in path else path  # pyogrio takes "!" for the end of an archive's name
     layers = []
     try:

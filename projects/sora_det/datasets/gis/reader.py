@@ -16,12 +16,13 @@ from sora_det.common.names import normalise_name
 from sora_det.datasets.annotations import NAMELESS, NO_CLASS, Split, joined_classes
 from sora_det.datasets.gis.area import Area, window_polygon
 from sora_det.datasets.gis.classes import class_field, class_names
-from sora_det.datasets.gis.files import is_layer_file, namesakes, split_members
+from sora_det.datasets.gis.conflicts import derived, refuse_outline, repeated
+from sora_det.datasets.gis.files import class_in_name, is_layer_file, namesakes, neighbours, split_members
 from sora_det.datasets.gis.layers import VectorLayer, read_layer, read_layers
 from sora_det.datasets.gis.scene import Scene, hold_out, to_split
 from sora_det.datasets.notes import Notes
 from sora_det.datasets.options import DataOptions
-from sora_det.datasets.readers.folders import UNNAMED, Tree, split_word
+from sora_det.datasets.readers.folders import UNNAMED, Tree, split_word, stem
 from sora_det.media.georeference import WGS84
 from sora_det.media.pixels import describe
 
@@ -31,15 +32,26 @@ MAX_TILE = 1024
 _AREA_NAMES = {"area", "aoi", "boundary", "extent", "footprint", "plot", "plots", "study area", "labelled area"}
 _POINT, _POLYGON, _MULTIPOINT, _MULTIPOLYGON = 0, 3, 4, 6
 _TILES_PER_PLACE = 4
+_SPREAD = 3
+"""A multipolygon that is this many times as long as its longest part is several objects."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Labels:
-    """A layer's usable features. `rasters` are those that it is named after, if any."""
+    """A layer's usable features. `rasters` are those that it is named after, if any.
+
+    `by_name` says that no field gave its class.
+    """
 
     layer: VectorLayer
     names: np.ndarray
     rasters: Sequence[str]
+    by_name: bool
+
+    @property
+    def title(self) -> str:
+        path, name = self.layer.path, self.layer.name
+        return path if name == stem(path) else f"{path} ({name})"
 
 
 def read_gis(root: str, options: DataOptions) -> tuple[dict[str, Split], Notes, list[str]]:
@@ -60,7 +72,11 @@ def read_gis(root: str, options: DataOptions) -> tuple[dict[str, Split], Notes, 
 
     members, lists = split_members(folder, rasters, texts)
     listed = list(dict.fromkeys(path for paths in members.values() for path in paths))
-    scenes = _labelled(_place(listed, sources, classes, notes), sources, areas, options, notes)
+    _refuse_split_layers(sources, members)
+    placed = _place(listed, sources, neighbours([layer.path for layer in layers], rasters), classes, notes)
+    scenes = _labelled(placed, sources, areas, options, notes)
+    if "train" in members:
+        notes.add("no split", "rasters in no named split, which training leaves out", members.get(UNNAMED, ()))
     by_split = {name: [scenes[path] for path in paths if path in scenes] for name, paths in members.items()}
     by_split = {name: part for name, part in by_split.items() if part}
     splits = {
@@ -113,8 +129,8 @@ def _label_sources(
     elif fields := sorted({name for layer in layers for name in layer.fields}):
         notes.say("class field", f"Each layer is one class; --label-field takes them from {' or '.join(fields[:8])}.")
     for layer in layers:
-        named_after_raster = layer.path in own and layer.name == os.path.splitext(os.path.basename(layer.path))[0]
-        names = np.array(class_names(layer, field, NAMELESS if named_after_raster else layer.name), object)
+        default = class_in_name(layer.name, own.get(layer.path, ())) or NAMELESS
+        names = np.array(class_names(layer, field, default), object)
         kinds = np.where(shapely.is_empty(layer.geometries), -1, shapely.get_type_id(layer.geometries))
         usable = np.isin(kinds, (_POINT, _POLYGON, _MULTIPOINT, _MULTIPOLYGON))
         if not usable.all():
@@ -124,11 +140,30 @@ def _label_sources(
         if unnamed := sum(name is None for name in names[usable]):
             notes.add("no class", f"features without a {field}, ignored", [layer.path], count=unnamed)
         several = kinds == _MULTIPOINT
-        points, rows = shapely.get_parts(layer.geometries[several], return_index=True)
-        shapes = np.concatenate([layer.geometries[usable & ~several], points])
+        for row in np.flatnonzero((kinds == _MULTIPOLYGON) & (shapely.get_num_geometries(layer.geometries) > 1)):
+            whole = layer.geometries[row]
+            radii = shapely.minimum_bounding_radius([whole, *whole.geoms])
+            several[row] = radii[0] > _SPREAD * radii[1:].max()
+        if merged := int((several & (kinds == _MULTIPOLYGON)).sum()):
+            message = "multipolygons whose parts lie far apart, and count as an object each"
+            notes.add("parts", message, [layer.path], count=merged, problem=False)
+        parts, rows = shapely.get_parts(layer.geometries[several], return_index=True)
+        shapes = np.concatenate([layer.geometries[usable & ~several], parts])
         names = np.concatenate([names[usable & ~several], names[several][rows]])
-        sources.append(_Labels(replace(layer, geometries=shapes), names, own.get(layer.path, ())))
+        by_name = field not in map(str.lower, layer.fields)
+        sources.append(_Labels(replace(layer, geometries=shapes), names, own.get(layer.path, ()), by_name))
     return sources
+
+
+def _refuse_split_layers(sources: Sequence[_Labels], members: dict[str, list[str]]) -> None:
+    """Splits are made of rasters. Layers named `train` and `test` over the same rasters would all be trained on."""
+    named = {word: each for each in sources if not each.rasters and (word := split_word(each.layer.name))}
+    if len(members) == 1 and "train" in named and len(named) > 1:
+        other = next(each for word, each in named.items() if word != "train")
+        raise UserError(
+            f"{other.title}: would be trained on with {named['train'].title}, as their rasters are in one split. Name "
+            "the layer to train on with --labels, or put the rasters in folders called train, val and test."
+        )
 
 
 def _geometry(sources: Sequence[_Labels]) -> Literal["box", "point"]:
@@ -142,8 +177,26 @@ def _geometry(sources: Sequence[_Labels]) -> Literal["box", "point"]:
     return "point" if points else "box"
 
 
-def _place(rasters: Sequence[str], sources: Sequence[_Labels], classes: Sequence[str], notes: Notes) -> list[Scene]:
-    """Each raster with the features that reach into it."""
+def _bare_scenes(rasters: Sequence[str], sources: Sequence[_Labels], notes: Notes) -> list[Scene]:
+    """The rasters that layers can label, as yet without their features."""
+    with_layer = {path for each in sources for path in each.rasters}
+    nothing = np.zeros(0, object), np.zeros((0, 4)), np.zeros(0, np.int64)
+    found = {path: describe(path) for path in rasters}
+    scenes = [Scene(path, s.shape, s.georeference, s.gsd, *nothing) for path, s in found.items() if s.georeference]
+    if not scenes:
+        raise UserError(f"{rasters[0]}: has no georeference, so no layer fits it. Give it a CRS and a world file.")
+    unplaced = [path for path, source in found.items() if source.georeference is None]
+    notes.add("no georeference", "images without a georeference, not used", unplaced)
+    singles = [scene for scene in scenes if len(found[scene.path].bands) == 1 and scene.path not in with_layer]
+    left_out = derived(singles, [scene for scene in scenes if len(found[scene.path].bands) > 1])
+    notes.add("one band", "rasters of one band, such as heights, over one of several, not used", sorted(left_out))
+    return [scene for scene in scenes if scene.path not in left_out]
+
+
+def _place(
+    rasters: Sequence[str], sources: Sequence[_Labels], near: dict[str, set[str]], classes: Sequence[str], notes: Notes
+) -> list[Scene]:
+    """Each raster with the features that reach into it. A layer that is in `near` labels only those rasters."""
     places = {normalise_name(name): place for place, name in enumerate(classes)}
     labels = [
         np.array([places[normalise_name(n)] if n else NO_CLASS for n in each.names], np.int64) for each in sources
@@ -155,16 +208,12 @@ def _place(rasters: Sequence[str], sources: Sequence[_Labels], classes: Sequence
             own.setdefault(path, []).append(number)
     trees: dict[tuple[int, CRS], shapely.STRtree] = {}
     used = [np.zeros(len(each), bool) for each in labels]
-    scenes, unplaced = [], []
-    for path in rasters:
-        source = describe(path)
-        if source.georeference is None:
-            unplaced.append(path)
-            continue
-        nothing = np.zeros(0, object), np.zeros((0, 4)), np.zeros(0, np.int64)
-        scene, crs = Scene(path, source.shape, source.georeference, source.gsd, *nothing), source.georeference.crs
+    scenes, titles = [], [each.title for each in sources]
+    for scene in _bare_scenes(rasters, sources, notes):
+        path, crs = scene.path, scene.georeference.crs
         footprint, shapes, found = scene.on_ground(scene.whole, crs).buffer(1e-9), [scene.shapes], [scene.labels]
-        for number in (*own.get(path, ()), *shared):
+        numbers = [*own.get(path, ()), *(n for n in shared if path in near.get(sources[n].layer.path, (path,)))]
+        for number in numbers:
             if (number, crs) not in trees:
                 trees[number, crs] = shapely.STRtree(sources[number].layer.to_crs(crs).geometries)
             rows = np.sort(trees[number, crs].query(footprint, "intersects"))
@@ -173,10 +222,16 @@ def _place(rasters: Sequence[str], sources: Sequence[_Labels], classes: Sequence
             found.append(labels[number][rows])
         in_pixels = scene.in_pixels(np.concatenate(shapes), crs)
         boxes = shapely.bounds(in_pixels).reshape(-1, 4).round(3)
-        scenes.append(replace(scene, shapes=in_pixels, boxes=boxes, labels=np.concatenate(found)))
-    if not scenes:
-        raise UserError(f"{unplaced[0]}: has no georeference, so no layer fits it. Give it a CRS and a world file.")
-    notes.add("no georeference", "images without a georeference, not used", unplaced)
+        scene = replace(scene, shapes=in_pixels, boxes=boxes, labels=np.concatenate(found))
+        owners = np.repeat(numbers, [len(each) for each in found[1:]])
+        if len(present := np.unique(owners).tolist()) > 1:
+            for number in (number for number in present if sources[number].by_name):
+                refuse_outline(scene, owners == number, titles[number])
+            if (twice := repeated(scene, owners, titles)).any():
+                message = "features that another layer has too, counted once"
+                notes.add("twice", message, [titles[owners[twice][0]]], count=int(twice.sum()))
+                scene = replace(scene, shapes=in_pixels[~twice], boxes=boxes[~twice], labels=scene.labels[~twice])
+        scenes.append(scene)
     if not any(each.any() for each in used):
         layer = next(each.layer for each in sources if len(each.names))
         raise UserError(
