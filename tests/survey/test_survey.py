@@ -12,6 +12,7 @@ from PIL import Image
 from helpers.flights import FOCAL_35MM, Flight, distances_to_truth, herds, read_objects, texture, to_degrees, to_metres
 from sora_det.cli.main import main
 from sora_det.common.errors import UserError
+from sora_det.geometry.boxes import area
 from sora_det.media.placing import StandIns
 from sora_det.media.video import VideoWriter
 from sora_det.survey import pairs
@@ -119,20 +120,20 @@ def test_results_of_any_detector(tmp_path):
             counts(row)
 
 
-def write_video(folder, gimbal, ground=GROUND, path=(*range(-24, 25, 4), *range(20, -21, -4))):
+def write_video(folder, gimbal, ground=GROUND, path=(*range(-24, 25, 4), *range(20, -21, -4)), rate=2):
     """Out along a strip and back, so that each object has two tracks. Returns the objects."""
     rng, flight, objects = np.random.default_rng(2), Flight(missed=0), np.array([(0.0, 5), (2, 5), (-3, -8)])
     folder.mkdir()
     results, cues = [], []
-    with VideoWriter(folder / "flight.mp4", Fraction(2), (240, 320)) as video:
+    with VideoWriter(folder / "flight.mp4", Fraction(rate), (240, 320)) as video:
         for number, east in enumerate(path):
             pose = np.array([east, 0, 30, 90, -90, 0])
-            video.write(flight.render(rng, pose, ground, GSD), number / 2)
+            video.write(flight.render(rng, pose, ground, GSD), number / rate)
             longitude, latitude = to_degrees([pose[:2]])[0]
             text = (
                 f"[focal_len: {FOCAL_35MM}.00] [latitude: {latitude:.6f}] [longitude: {longitude:.6f}] [rel_alt: 30.0]"
             )
-            cues.append(f"{number + 1}\n00:00:{number / 2:06.3f} --> 00:00:59,000\n{text} {gimbal}\n\n")
+            cues.append(f"{number + 1}\n00:00:{number / rate:06.3f} --> 00:00:59,000\n{text} {gimbal}\n\n")
             for seen, (left, top, right, bottom) in zip(*flight.sight(rng, pose, objects), strict=True):
                 box = {"bbox": [left, top, right - left, bottom - top], "track_id": int(seen) + 3 * (number > 12)}
                 results.append({"file_name": "flight.mp4", "frame": number, "category_name": "car", "score": 0.7} | box)
@@ -165,8 +166,11 @@ def test_detecting_in_photos_and_video(tmp_path, finder):
     assert finder.seen == 3
 
     pytest.importorskip("trackers")
-    write_video(tmp_path / "video", "", ground, range(-10, 11, 2))
-    summary = survey(tmp_path / "video", out=tmp_path / "out", size=320, stand_ins=StandIns(pitch=-90))
-    assert summary.confirmed == summary.counts == {"car": 1, "=boat": 1}
-    positions = read_objects(tmp_path / "out" / "objects.geojson")[0]
-    assert positions == pytest.approx(np.array([(0, 4.8), (-2.8, -5.2)]), abs=0.5)
+    candidates = finder.candidates  # compression leaves specks of colour around the squares
+    finder.candidates = lambda *given: [each[area(each.boxes) > 100] for each in candidates(*given)]
+    for rate in (2, 6):  # too sparse to track, and not
+        write_video(tmp_path / f"video{rate}", "", ground, range(-10, 11, 2), rate)
+        summary = survey(tmp_path / f"video{rate}", out=tmp_path / "out", size=320, stand_ins=StandIns(pitch=-90))
+        assert summary.confirmed == summary.counts == {"car": 1, "=boat": 1}
+        positions = read_objects(tmp_path / "out" / "objects.geojson")[0]
+        assert positions == pytest.approx(np.array([(0, 4.8), (-2.8, -5.2)]), abs=0.5)

@@ -23,8 +23,8 @@ MAX_GAP_SECONDS = 0.1
 
 
 def most_every(rate: float | Fraction) -> int:
-    """The largest step between frames at which a video of `rate` frames per second can be tracked."""
-    return max(1, round(float(rate) * MAX_GAP_SECONDS))
+    """The largest step between frames at which a video of `rate` frames per second can be tracked; 0 if at none."""
+    return round(float(rate) * MAX_GAP_SECONDS)
 
 
 def check_tracker() -> None:

@@ -51,7 +51,13 @@ def detect_frames(
     detector: Detector, video: Video, *, track: bool, every: int, known: Iterable[Detections] = ()
 ) -> Generator[Frame, None, None]:
     """As `detect_video`, where `known` has the objects of the first frames from an earlier pass."""
-    if track and every > (most := most_every(video.rate)):
+    most = most_every(video.rate)
+    if track and not most:
+        raise UserError(
+            f"{video.name}: has {float(1 / video.rate):.2f} s between frames, in which tracking loses objects and "
+            "miscounts them. Track a recording at its full frame rate, or run predict without --track."
+        )
+    if track and every > most:
         raise UserError(
             f"{video.name}: --every {every} leaves {float(every / video.rate):.2f} s between frames, in which tracking "
             f"loses objects and miscounts them. Give --every {most} or less."

@@ -18,13 +18,14 @@ from sora_det.common.files import common_folder
 from sora_det.geometry.detections import Detections, concatenate
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.sources import Source, find_sources
-from sora_det.inference.tracking import check_tracker
+from sora_det.inference.tracking import check_tracker, most_every
 from sora_det.media.camera import read_camera
 from sora_det.media.images import image_shape, read_preview
 from sora_det.media.locations import is_address, printable, public_name
 from sora_det.media.pixels import describe
 from sora_det.media.placing import StandIns, why_unplaced
 from sora_det.media.telemetry import read_telemetry
+from sora_det.media.video import Video
 from sora_det.outputs.journal import digest, stamp
 from sora_det.outputs.results import is_raster
 from sora_det.outputs.results_folder import ResultsFolder
@@ -142,6 +143,14 @@ def _check(
             _log.warning("No photo can be placed, so none will be merged. %s: %s.", sources[0].file_name, first)
 
 
+def _is_trackable(source: Source) -> bool:
+    """The frames of a time-lapse are too far apart to track, and are merged as photos are."""
+    if source.is_video:
+        with suppress(UserError), Video(source.location) as video:  # the search reports one that cannot be read
+            return most_every(video.rate) > 0
+    return False
+
+
 def _detect(
     sources: list[Source], folder: ResultsFolder, errors: list[str], **options: Any
 ) -> list[SourceBoxes | None]:
@@ -149,7 +158,7 @@ def _detect(
     from sora_det.workflows.prediction.detection import detect_sources
 
     boxes: list[SourceBoxes | None] = []
-    for result in detect_sources(sources, folder, track=any(source.is_video for source in sources), **options):
+    for result in detect_sources(sources, folder, track=any(map(_is_trackable, sources)), **options):
         errors += [result.error] if result.error else []
         if not result.source.is_video:
             detections = None if result.error else result.detections()
@@ -157,7 +166,8 @@ def _detect(
         elif frames := list(result.frames()):
             detections = concatenate([frame.detections for frame in frames], result.classes)
             numbers = np.repeat([frame.number for frame in frames], [len(frame.detections) for frame in frames])
-            tracks = np.concatenate([frame.track_ids for frame in frames if frame.track_ids is not None])
+            ids = [frame.track_ids for frame in frames if frame.track_ids is not None]
+            tracks = np.concatenate(ids) if ids else np.full(len(detections), -1)
             boxes.append(SourceBoxes(detections, numbers, tracks))
         else:
             boxes.append(None)

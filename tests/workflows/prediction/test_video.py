@@ -91,6 +91,8 @@ def test_skipped_frames_are_counted_rightly_or_refused(tmp_path, finder):
     assert predict(path, out=tmp_path, track=True, every=3, drawings=False).distinct == {"car": 6, "=boat": 3}
     with pytest.raises(UserError, match=r"1\.00 s between frames.*--every 3 or less"):
         next(detect_video(Detector(), path, track=True, every=30))
+    with pytest.raises(UserError, match=r"1\.00 s between frames.*without --track"):
+        next(detect_video(Detector(), save_video(tmp_path / "b.mp4", [scene()] * 3, rate=1), track=True))
 
 
 def test_one_object_with_two_classes_or_a_gap_has_one_id():
