@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,7 @@ def test_a_resume_draws_no_sample_of_an_earlier_epoch(resumed):
 
 def test_training_validates_in_tiles_as_test_does(resumed):
     run, data = resumed[0] / "run", resumed[0] / "data"
-    tiled, whole = (testing.test([run / "last.pth"], data, out=run / str(tile), tile=tile) for tile in (128, "off"))
+    test = partial(testing.test, [run / "last.pth"], data, split="val")  # named: three of its images also trained
+    tiled, whole = (test(out=run / str(tile), tile=tile) for tile in (128, "off"))
     validated = json.loads((run / "history.json").read_text())[-1]["AP"]
     assert validated == pytest.approx(tiled.summary["AP"], abs=1e-6) != whole.summary["AP"]

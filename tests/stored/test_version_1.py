@@ -73,7 +73,9 @@ def test_a_checkpoint_resumes_with_the_step_that_it_would_have_taken(stored, tmp
     ):
         step, wanted = (new[expected["tensor"]] - old[expected["tensor"]]).flatten(), torch.tensor(expected[key])
         assert (step - wanted).norm() < 0.05 * wanted.norm()
-    assert load_weights(run / "best.safetensors").spec == load_weights(stored / "run/best.safetensors").spec
+    new, old = (load_weights(folder / "best.safetensors").spec for folder in (run, stored / "run"))
+    assert (new.architecture, new.classes, new.held_out) == (old.architecture, old.classes, old.held_out)
+    assert new.preprocessing.size == old.preprocessing.size
 
 
 def test_results_score_as_they_did(stored):

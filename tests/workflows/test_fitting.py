@@ -69,12 +69,3 @@ def test_few_labels_of_known_classes_keep_the_weights_scale_at_a_gentle_rate(tmp
         chosen[classes] = cfg.model.size, cfg.optim_wrapper.optimizer.lr
     assert chosen[split.classes] == (1120, 0.0002)
     assert chosen["kite",][0] != 1120 and chosen["kite",][1] == 0.004
-
-
-def test_few_labels_of_known_classes_change_the_kernels_and_not_the_statistics(data, tmp_path):
-    start = write_weights(tmp_path / "w.safetensors", ModelSpec(ARCHITECTURE, open_dataset(data).classes))
-    run = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=2, batch=2, size=96, weights=start)
-    before, after = (load_weights(path).state for path in (start, run / "last.safetensors"))
-    layer = "head.cls.0.0"
-    torch.testing.assert_close(after[f"{layer}.bn.running_mean"], before[f"{layer}.bn.running_mean"])
-    assert not torch.equal(after[f"{layer}.conv.weight"], before[f"{layer}.conv.weight"])

@@ -40,7 +40,6 @@ _BYTES_PER_PIXEL = 2000  # of a batch, in training the paper's network
 _PIXELS_PER_CORE_MINUTE = 15_000_000  # nominal, so that the choices do not vary with the machine's load
 _CORES_PER_GPU = 100
 _NARROW_CORE_MINUTES = 600
-_FEW_TO_ADJUST = 5000
 _FEW_OBJECTS = 500  # on a mosaic, whose held-out blocks then have under 100
 
 logger = logging.getLogger("sora_det")
@@ -119,8 +118,6 @@ def recipe_options(
     if known:  # few labels can only adjust what many have taught
         share = float(np.clip(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 0.05, 1))
         chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")
-        if objects < _FEW_TO_ADJUST:
-            chosen["default_hooks.frozen_norms"] = {"type": "FrozenNormHook"}
     narrow = (
         from_scratch and device.type == "cpu" and core_minutes < _NARROW_CORE_MINUTES and not _shapes_network(given)
     )
