@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import shapely
+from PIL import Image
 
 from helpers.gis_cases import grid, on_ground, write_raster, write_shapes
 from sora_det import UserError
@@ -14,7 +15,7 @@ from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.gis.area import Area
 from sora_det.datasets.gis.layers import read_layer
 from sora_det.datasets.image_cache import ImageCache
-from sora_det.datasets.scale import point_side
+from sora_det.datasets.scale import measure_scale, point_side
 from sora_det.datasets.training import Draw
 from sora_det.datasets.training_images import TrainingImages
 
@@ -278,3 +279,15 @@ def test_what_a_lone_list_for_validation_leaves_is_trained_on(tmp_path):
     write_shapes(tmp_path / "trees.gpkg", on_ground(EVERYWHERE))
     (tmp_path / "val.txt").write_text("./1.tif\n")
     assert counts_of(open_dataset(tmp_path)) == [256, 128]
+
+
+def test_photos_beside_a_raster_do_not_shrink_its_objects(tmp_path):
+    write_raster(tmp_path / "site" / "ortho.tif", EVERYWHERE)
+    write_shapes(tmp_path / "site" / "car.gpkg", on_ground(WEST))
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "classes.txt").write_text("van\n")
+    for number in range(4):
+        Image.new("L", (2000, 1500), 9 * number).save(tmp_path / "photos" / f"{number}.jpg")
+        (tmp_path / "photos" / f"{number}.txt").write_text("0 .5 .5 .02 .02\n")
+    train, _ = open_dataset([tmp_path / "site", tmp_path / "photos"]).for_training()
+    assert min(measure_scale(train, 1024).object_sides) == pytest.approx(10)

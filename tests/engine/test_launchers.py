@@ -40,7 +40,7 @@ class Witness(Hook):
         model = runner.model.module
         seen = dict(
             live=model.state_dict(), averaged=model.average.network.state_dict(), scored=self.scored, first=self.first,
-            cache=runner.train_dataloader.dataset.samples.images.address.path,
+            cache=runner.train_dataloader.dataset.samples.images.cache.address.name,
         )
         torch.save(seen, f"{runner.work_dir}/rank{runner.rank}.pt")
 """
@@ -169,6 +169,7 @@ def test_each_process_takes_its_gpu(monkeypatch, gpus, variables, index):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     for name, value in {"is_available": True, "device_count": gpus, "current_device": 0}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr("sora_det.models.precision.usable_gpus", lambda: list(range(gpus)))
     with (
         pytest.raises(UserError, match="one per GPU") if index is None else nullcontext(),
         processes(Config(), "none", None),

@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from helpers.deploy_cases import write_weights
+from helpers.gis_cases import write_raster
 from helpers.training_cases import ARCHITECTURE
 from sora_det import Detector, UserError
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.scenes import write_scenes
 from sora_det.engine.config import load_config
+from sora_det.engine.data import AerialTrainingSet
 from sora_det.weights.files import load_weights
 from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
 from sora_det.workflows import fitting
@@ -69,3 +71,15 @@ def test_few_labels_of_known_classes_keep_the_weights_scale_at_a_gentle_rate(tmp
         chosen[classes] = cfg.model.size, cfg.optim_wrapper.optimizer.lr
     assert chosen[split.classes] == (1120, 0.0002)
     assert chosen["kite",][0] != 1120 and chosen["kite",][1] == 0.004
+
+
+def test_georeferenced_chips_with_labels_in_pixels_train_at_one_scale_in_metres(tmp_path):
+    (tmp_path / "classes.txt").write_text("tree\n")
+    for split, gsds in (("train", (0.5, 0.5, 0.25)), ("val", (0.4,))):
+        (tmp_path / "labels" / split).mkdir(parents=True)
+        for number, gsd in enumerate(gsds):
+            write_raster(tmp_path / "images" / split / f"{number}.tif", [], (64, 64), gsd, east=99 * number)
+            (tmp_path / "labels" / split / f"{number}.txt").write_text("0 .5 .5 .125 .125\n")
+    training = AerialTrainingSet(str(tmp_path), 128)
+    assert (training.preprocessing.scale.gsd, training.preprocessing.scale.object_sides) == (0.5, (16,))
+    assert training.samples.images.zooms.tolist() == [1, 1, 0.5]

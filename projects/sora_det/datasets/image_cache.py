@@ -14,6 +14,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.memory import available_memory
 from sora_det.datasets.annotations import Split
+from sora_det.datasets.resolution import RASTER_SUFFIXES
 from sora_det.datasets.scale import MAX_CHIP
 from sora_det.geometry.resize import PAD_VALUE
 from sora_det.media.pixels import RGB, PixelReader
@@ -22,8 +23,6 @@ MEMORY_SHARE = 0.5
 """Of the memory that is free when training starts. The rest is for the network and the loaders."""
 MAX_RASTER_PIXELS = 100_000_000
 """If a split's large rasters have more than this, they are read by window and not cached."""
-
-_RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2")
 
 
 class Address(NamedTuple):
@@ -57,7 +56,7 @@ class ImageCache:
         self._split, self._factors, self._bands, self._value_range = split, factors, tuple(bands), value_range
         self._shapes = np.maximum(1, np.round(split.shapes * factors[:, None])).astype(np.int64)
         large = (split.shapes.max(1) > MAX_CHIP) | (split.windows is not None)
-        large &= np.array([path.lower().endswith(_RASTER_SUFFIXES) for path in split.paths], bool)
+        large &= np.array([path.lower().endswith(RASTER_SUFFIXES) for path in split.paths], bool)
         self._by_window = large & (split.shapes[large].prod(1).sum() > MAX_RASTER_PIXELS)
         # Opened before the workers fork, which then share what has been decoded of compressed strips.
         self._readers = {index: self._open(index) for index in np.flatnonzero(self._by_window).tolist()}

@@ -132,7 +132,9 @@ def rounded(side: float) -> int:
 
 
 def _are_frames(split: Split) -> bool:
-    """Whether most images have a camera's shape and no stated resolution."""
+    """Whether most images have a camera's shape and no stated resolution. Never, beside windows of a raster."""
+    if split.windows is not None:
+        return False
     shapes, places = np.unique(split.shapes, axis=0, return_inverse=True)
     frames = np.array([has_camera_aspect(shape) and max(shape) <= MAX_FRAME for shape in shapes.tolist()])[
         places.ravel()

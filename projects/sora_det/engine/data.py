@@ -23,6 +23,7 @@ from sora_det.datasets.augment import check_side
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.resolution import with_raster_gsds
 from sora_det.datasets.scale import TrainingScale, measure_scale
 from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
 from sora_det.datasets.training_images import TrainingImages
@@ -148,6 +149,7 @@ class AerialTrainingSet(AerialDataset):
         except (TypeError, ValueError) as error:
             raise UserError(f"The augmentation cannot be used: {error}.") from error
         super().__init__(data_root, "train", roles or {}, classes, options=options)
+        self.split = with_raster_gsds(self.split)
         stored = preprocessing.scale
         scale = TrainingScale(*structs.astuple(stored)) if stored else measure_scale(self.split, size)
         self.preprocessing = structs.replace(preprocessing, size=size, scale=Scale(*scale))  # type: ignore[arg-type]

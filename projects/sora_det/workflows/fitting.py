@@ -19,6 +19,7 @@ from sora_det.common.names import normalise_name
 from sora_det.datasets import scale as scaling
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.objects import Objects
+from sora_det.datasets.resolution import with_raster_gsds
 from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
 from sora_det.weights.files import load_weights
@@ -66,7 +67,7 @@ def fit(
     if not resuming:
         if backbone and (start or transfer):
             raise UserError(f"--backbone {backbone}: the run already starts from other weights. Give one of the two.")
-        given, split = dotted(options), training_split()
+        given, split = dotted(options), with_raster_gsds(training_split())
         spec = load_weights(start).spec if start else None
         chosen = input_options(cfg, split, bands, spec)
         if cfg.get("fit_to_data"):
