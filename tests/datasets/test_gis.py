@@ -12,7 +12,7 @@ from sora_det.datasets import image_cache
 from sora_det.datasets.annotations import Kind
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import open_dataset
-from sora_det.datasets.gis.area import Area
+from sora_det.datasets.gis.area import AreaGrid
 from sora_det.datasets.gis.layers import read_layer
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.scale import measure_scale, point_side
@@ -82,13 +82,13 @@ def test_an_area_replaces_the_inferred_one_and_labels_outside_it_are_reported(si
 
 def test_the_ground_between_two_plots_is_not_background():
     centres = np.vstack([grid(6, 6), grid(6, 6) + 400]) * 2
-    area = Area.around((1000, 1000), np.hstack([centres - 6, centres + 6]))
+    area = AreaGrid.around((1000, 1000), np.hstack([centres - 6, centres + 6]))
     assert area.holds(np.array([[96, 96], [896, 896], [500, 500], [96, 896]])).tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_gaps_of_a_window_are_exactly_what_the_area_lacks(seed):
-    area = Area(np.random.default_rng(seed).random((9, 12)) < 0.6, 8)
+    area = AreaGrid(np.random.default_rng(seed).random((9, 12)) < 0.6, 8)
     covered = np.zeros((45, 61), int)
     for x1, y1, x2, y2 in area.gaps((16, 24, 61, 45)).astype(int):
         covered[y1:y2, x1:x2] += 1

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import msgspec
 import numpy as np
@@ -52,6 +53,8 @@ def test_an_area_gives_its_part_of_the_full_search_for_less_work(tmp_path, finde
 
     save_polygons(area, [shapely.box(900, 0, 1024, 60)])
     assert predict(path, out=tmp_path / "out", tile=128, area=area).counts == {"car": 1}
+    left_out = json.loads(re.search(r'"unsearched":(\[.*?\]\])', (tmp_path / "out/review.html").read_text())[1])
+    assert sum(shapely.box(*box).area for box in left_out) == pytest.approx(1024 * 256 - 124 * 60, abs=800)
 
 
 def test_zones_count_each_object_once_and_only_the_ground_searched(tmp_path, finder, capsys):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,6 +77,7 @@ def test_reviewing_a_survey(show, tmp_path):
         painted(tmp_path / "a.png", [10, 90, 170, 250], [0, 1, 2, 0], [0.9, 0.6, 0.5, 0.3]),
         painted(tmp_path / "b <i>.png", [50, 130], [1, 0], [0.7, 0.95]),
     ]
+    pictures[1] = replace(pictures[1], unsearched=np.array([[280.0, 0, 320, 120]]))
     positions = np.array([[8.5, 47.3], [8.5002, 47.3], [8.5, 47.3002], [np.nan, np.nan]])
     objects = ReviewObjects(
         owners=np.array([0, 1, 2, 3, 1, 0]),
@@ -109,7 +111,10 @@ def test_reviewing_a_survey(show, tmp_path):
         for split in map(dataset.split, dataset.split_names)
         for i, path in enumerate(split.paths)
     }
-    assert taught == {str(pictures[0].path): ([10, 170], [0, 1], [250]), str(pictures[1].path): ([130], [0], [200])}
+    assert taught == {
+        str(pictures[0].path): ([10, 170], [0, 1], [250]),
+        str(pictures[1].path): ([130], [0], [200, 280]),
+    }
 
     page.select_option("#class-filter", "car")
     assert len(rows(page)) == 2

@@ -11,6 +11,7 @@ import shapely
 from rasterio.crs import CRS
 
 from sora_det.common.errors import UserError
+from sora_det.datasets.gis.area import AreaGrid
 from sora_det.datasets.gis.layers import VectorLayer, read_layer
 from sora_det.geometry.detections import Detections
 from sora_det.media.georeference import Georeference
@@ -72,6 +73,11 @@ class Area(Polygons):
     def window(self, georeference: Georeference) -> tuple[int, int, int, int] | None:
         """The area's `window_around`."""
         return window_around(self.in_pixels(georeference), georeference.shape)
+
+    def unsearched(self, georeference: Georeference) -> np.ndarray:
+        """`(M, 4)`: xyxy rectangles that cover what a raster has outside the area."""
+        height, width = georeference.shape
+        return AreaGrid.of_polygons((height, width), self.in_pixels(georeference)).gaps((0, 0, width, height))
 
     def reader(self, raster: PixelReader) -> AreaReader:
         return AreaReader(raster, self)

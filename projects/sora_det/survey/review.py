@@ -47,6 +47,7 @@ class Picture:
         footprint: `(K, 2)`, longitude and latitude of the outline of its ground.
         corners: `(4, 2)`, longitude and latitude of its corners, clockwise from the top left. With them, the
             picture itself is drawn on the map.
+        unsearched: `(M, 4)`, xyxy. Saved labels leave these out of the background.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Picture:
     errors: np.ndarray | None = None
     footprint: np.ndarray | None = None
     corners: np.ndarray | None = None
+    unsearched: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +186,7 @@ def _describe(picture: Picture) -> dict[str, Any]:
         "key": digest(path, (stamp(path) or ())[:1])[:10],
         "height": int(picture.shape[0]),
         "width": int(picture.shape[1]),
+        "unsearched": [] if picture.unsearched is None else picture.unsearched.tolist(),
     }
 
 

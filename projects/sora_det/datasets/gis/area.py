@@ -19,19 +19,19 @@ _GAPS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Area:
+class AreaGrid:
     """`cells` is bool; each is a square of `step` pixels, which is a power of two."""
 
     cells: np.ndarray
     step: int
 
     @classmethod
-    def empty(cls, shape: tuple[int, int]) -> Area:
+    def empty(cls, shape: tuple[int, int]) -> AreaGrid:
         step = 2 ** max(3, math.ceil(math.log2(max(shape) / _MAX_CELLS)))
         return cls(np.zeros((-(-shape[0] // step), -(-shape[1] // step)), bool), step)
 
     @classmethod
-    def of_polygons(cls, shape: tuple[int, int], polygons: Any) -> Area:
+    def of_polygons(cls, shape: tuple[int, int], polygons: Any) -> AreaGrid:
         """The cells whose centres lie in these shapely polygons, which are in pixels."""
         area = cls.empty(shape)
         if polygons := [each for each in np.ravel(polygons) if not each.is_empty]:
@@ -39,7 +39,7 @@ class Area:
         return area
 
     @classmethod
-    def around(cls, shape: tuple[int, int], boxes: np.ndarray) -> Area:
+    def around(cls, shape: tuple[int, int], boxes: np.ndarray) -> AreaGrid:
         """The labels' boxes, and the ground between those that are near each other: a morphological closing."""
         area = cls.empty(shape)
         if not len(boxes):
@@ -58,8 +58,8 @@ class Area:
         area.cells[:] = (closed | (free == 0))[pad:-pad, pad:-pad]
         return area
 
-    def without(self, other: Area) -> Area:
-        return Area(self.cells & ~other.cells, self.step)
+    def without(self, other: AreaGrid) -> AreaGrid:
+        return AreaGrid(self.cells & ~other.cells, self.step)
 
     def holds(self, points: np.ndarray) -> np.ndarray:
         """bool `(N,)`, for `(N, 2)` x and y."""

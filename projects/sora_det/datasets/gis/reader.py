@@ -14,7 +14,7 @@ from rasterio.crs import CRS
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
 from sora_det.datasets.annotations import NAMELESS, NO_CLASS, Split, joined_classes
-from sora_det.datasets.gis.area import Area, window_polygon
+from sora_det.datasets.gis.area import AreaGrid, window_polygon
 from sora_det.datasets.gis.classes import class_field, class_names
 from sora_det.datasets.gis.conflicts import derived, refuse_outline, repeated
 from sora_det.datasets.gis.files import class_in_name, is_layer_file, namesakes, neighbours, split_members
@@ -259,7 +259,7 @@ def _labelled(
     skipped: list[str] = []
     for scene in scenes:
         if areas:
-            area = Area.of_polygons(scene.shape, np.concatenate([_outline(scene, layer) for layer in areas]))
+            area = AreaGrid.of_polygons(scene.shape, np.concatenate([_outline(scene, layer) for layer in areas]))
             if outside := int((~area.holds(scene.centres)).sum()):
                 notes.add("outside", "labels outside the labelled area, not used", [scene.path], count=outside)
         elif one_each and max(scene.shape) <= MAX_TILE and len(scenes) > 1:
@@ -269,12 +269,12 @@ def _labelled(
                 kept[scene.path] = scene
             continue
         elif len(scene.labels):
-            area = Area.around(scene.shape, scene.boxes)
+            area = AreaGrid.around(scene.shape, scene.boxes)
             inferred.append(replace(scene, area=area))
         elif scene.path in with_layer or options.unlabelled == "background":
             area = scene.labelled_area()
         else:
-            area = Area.empty(scene.shape)
+            area = AreaGrid.empty(scene.shape)
         if area.cells.any():
             kept[scene.path] = replace(scene, area=None if area.cells.all() else area)
         else:

@@ -15,7 +15,7 @@ from rasterio.crs import CRS
 
 from sora_det.common.files import common_folder
 from sora_det.datasets.annotations import NO_CLASS, Kind, Polygons, Split, offsets_of
-from sora_det.datasets.gis.area import Area, window_polygon
+from sora_det.datasets.gis.area import AreaGrid, window_polygon
 from sora_det.datasets.gis.layers import reproject
 from sora_det.datasets.readers.folders import stem
 from sora_det.geometry.boxes import area as box_area
@@ -49,7 +49,7 @@ class Scene:
     shapes: np.ndarray
     boxes: np.ndarray
     labels: np.ndarray
-    area: Area | None = None
+    area: AreaGrid | None = None
 
     @property
     def centres(self) -> np.ndarray:
@@ -59,8 +59,8 @@ class Scene:
     def whole(self) -> Window:
         return 0, 0, self.shape[1], self.shape[0]
 
-    def labelled_area(self) -> Area:
-        return self.area or Area.of_polygons(self.shape, window_polygon((0, 0, 2**30, 2**30)))
+    def labelled_area(self) -> AreaGrid:
+        return self.area or AreaGrid.of_polygons(self.shape, window_polygon((0, 0, 2**30, 2**30)))
 
     def windows(self, side: int = TRAINING_WINDOW) -> list[Window]:
         return (
@@ -110,7 +110,7 @@ def hold_out(scenes: Sequence[Scene]) -> tuple[list[Scene], list[tuple[Scene, Wi
     for scene in scenes:
         near = ground[shapely.intersects(ground, scene.on_ground(scene.whole, crs))]
         if len(near):
-            taken = Area.of_polygons(scene.shape, scene.in_pixels(near, crs))
+            taken = AreaGrid.of_polygons(scene.shape, scene.in_pixels(near, crs))
             scene = replace(scene, area=scene.labelled_area().without(taken))
         kept.append(scene)
     return kept, held

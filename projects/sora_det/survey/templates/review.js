@@ -385,6 +385,9 @@ function labels() {
   for (const [owner, picture, ...box] of data.missed) {
     if (objects[owner].decision !== "rejected") add(picture, box, objects[owner].name, false);
   }
+  for (const picture of used) {
+    for (const box of pictures[picture].unsearched) add(picture, box, names[0], false);
+  }
   const images = [...used].sort((a, b) => a - b).map((index) => {
     const { path, width, height } = pictures[index];
     return { id: index + 1, file_name: path, width, height };

@@ -125,6 +125,7 @@ class SharedFiles:
                     placement.errors,
                     placement.footprint,
                     corners=placement.footprint if is_map else None,
+                    unsearched=self.search.stills.unsearched(source),
                 )
             )
         title = searched[0].source.file_name if len(searched) == 1 else self.images.root.name

@@ -61,6 +61,11 @@ class Stills:
         reader = self.in_colour(source)
         return self.area.reader(reader) if self.area else reader
 
+    def unsearched(self, source: Source) -> np.ndarray | None:
+        """The rectangles that the area leaves out of a source."""
+        georeference = self.area and self.in_colour(source).georeference
+        return self.area.unsearched(georeference) if self.area and georeference else None
+
     def draw(self, source: Source, detections: Detections, opened: PixelReader | None = None) -> np.ndarray | None:
         """The source with its objects; with an area, only the part around it, or None if that is nothing."""
         reader = self.in_colour(source, opened)
