@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from helpers.deploy_cases import write_weights
-from helpers.gis_cases import write_raster
+from helpers.gis_cases import grid, on_ground, write_raster, write_shapes
 from helpers.training_cases import ARCHITECTURE
 from sora_det import Detector, UserError
 from sora_det.datasets.dataset import open_dataset
@@ -83,3 +83,12 @@ def test_georeferenced_chips_with_labels_in_pixels_train_at_one_scale_in_metres(
     training = AerialTrainingSet(str(tmp_path), 128)
     assert (training.preprocessing.scale.gsd, training.preprocessing.scale.object_sides) == (0.5, (16,))
     assert training.samples.images.zooms.tolist() == [1, 1, 0.5]
+
+
+@pytest.mark.parametrize(("half", "nms_iou"), [(3, 0.5), (16, 0.7)])
+def test_on_a_map_nms_is_stricter_unless_the_labels_overlap(tmp_path, half, nms_iou):
+    write_raster(tmp_path / "ortho.tif", [])
+    write_shapes(tmp_path / "ships.gpkg", on_ground(grid(16, 16), half))
+    cfg = load_config("sora_det_fast")
+    fitting.fit(cfg, {}, lambda: open_dataset(tmp_path).split("train"), torch.device("cpu"))
+    assert cfg.model.nms_iou == nms_iou

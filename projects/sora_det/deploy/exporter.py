@@ -14,7 +14,7 @@ from sora_det.common.errors import UserError
 from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, serialise, trace
-from sora_det.deploy.int8 import Plan, quantise
+from sora_det.deploy.int8 import QuantisationPlan, quantise
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.geometry.resize import Shape, to_canvas
@@ -64,18 +64,18 @@ class Exporter:
     def in_float(self) -> Export:
         return serialise(self._model, self._spec, self._details, self._path)
 
-    def in_int8(self, images: Sequence[np.ndarray], plan: Plan) -> Export:
+    def in_int8(self, images: Sequence[np.ndarray], plan: QuantisationPlan) -> Export:
         """Calibrated on uint8 `(H, W, bands)` images of the model's size."""
         model = quantise(self._traced, self._model, self._details.target, images, plan)
         return serialise(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
 
-    def plans(self, images: Sequence[np.ndarray]) -> list[Plan]:
+    def plans(self, images: Sequence[np.ndarray]) -> list[QuantisationPlan]:
         """Ways to quantise, fastest first. All keep the noisy layers in float, and later ones ever more."""
         noise = layer_noise(self._network, [to_canvas([image], image.shape[:2]) for image in images[:_PROBES]])
         noisy = sum(value > MAX_NOISE for value in noise.values())
         counts = [max(noisy, math.ceil(share * len(noise))) for share in _FLOAT_SHARES]
         steps = [(noisy, True), *((count, self._details.target == "tensorrt") for count in counts)]
-        return [Plan(tuple(noise)[:count], symmetric) for count, symmetric in dict.fromkeys(steps)]
+        return [QuantisationPlan(tuple(noise)[:count], symmetric) for count, symmetric in dict.fromkeys(steps)]
 
     def check(self, export: Export) -> Difference:
         if self._details.target == "tensorrt":

@@ -21,7 +21,7 @@ from sora_det.inference.runtimes import onnx_graphs, openvino_runtime
 from sora_det.weights.exports import INPUT, LOGITS
 
 
-class Plan(NamedTuple):
+class QuantisationPlan(NamedTuple):
     """One way to quantise a network.
 
     Attributes:
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     symmetric: bool = True
 
 
-def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray], plan: Plan) -> Any:
+def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray], plan: QuantisationPlan) -> Any:
     """An INT8 copy of `model`, which is `converting.for_target(traced)`, calibrated on these images."""
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF has it look for a CUDA compiler
     allow_enum_unions()

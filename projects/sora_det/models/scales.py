@@ -8,7 +8,7 @@ from sora_det.models.layers import AConv, ADown
 
 
 @dataclass(frozen=True)
-class Scale:
+class ModelScale:
     """Attributes:
 
     down: the downsampling layer.
@@ -40,7 +40,7 @@ def node_widths(o2: int, o3: int, o4: int, o5: int) -> dict[str, int]:
     return {"o2": o2, "m3": o3, "o3": o3, "m4": o4, "o4": o4, "s5": o5, "o5": o5}
 
 
-_C = Scale(
+_C = ModelScale(
     down=ADown,
     depth=1,
     stem=(64, 128),
@@ -53,7 +53,7 @@ _C = Scale(
 )
 
 SCALES = {
-    "s": Scale(
+    "s": ModelScale(
         down=AConv,
         depth=3,
         stem=(32, 64),
@@ -64,7 +64,7 @@ SCALES = {
         downs=(64, 96, 128),
         last_hidden=256,
     ),
-    "m": Scale(
+    "m": ModelScale(
         down=AConv,
         depth=1,
         stem=(32, 64),
@@ -88,7 +88,7 @@ SCALES = {
 }
 
 
-def get_scale(name: str) -> Scale:
+def get_scale(name: str) -> ModelScale:
     if name not in SCALES:
         raise ValueError(f"scale is {name!r}; choose one of {', '.join(SCALES)}")
     return SCALES[name]

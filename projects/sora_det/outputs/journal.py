@@ -40,7 +40,7 @@ class Begin(msgspec.Struct, tag=True):
         return cls(*shape, camera.position if camera else None)
 
 
-class Scale(msgspec.Struct, frozen=True):
+class StoredScale(msgspec.Struct, frozen=True):
     """A `SourceScale`, in the form that journals and summaries store."""
 
     zoom: float
@@ -59,13 +59,13 @@ class Part(msgspec.Struct, tag=True, omit_defaults=True):
     time: float | None = None
     shape: tuple[int, int] | None = None
     bands: int = 1
-    scale: Scale | None = None
+    scale: StoredScale | None = None
 
     @classmethod
     def of(cls, detections: Detections) -> Part:
         part = cls(detections.boxes.tolist(), detections.scores.tolist(), detections.labels.tolist())
         if scale := detections.scale:
-            part.scale = Scale(round(float(scale.zoom), 6), scale.gsd and float(scale.gsd), scale.reason)
+            part.scale = StoredScale(round(float(scale.zoom), 6), scale.gsd and float(scale.gsd), scale.reason)
         return part
 
     def detections(self, classes: tuple[str, ...]) -> Detections:
@@ -153,7 +153,7 @@ class Journal:
         self.end: End | None = None
         self.count = self._size = self._crc = 0
         self.bands: int | None = None
-        self.scale: Scale | None = None
+        self.scale: StoredScale | None = None
 
     def _note(self, entry: Begin | Part | End, line: bytes) -> None:
         self._size, self._crc = self._size + len(line), zlib.crc32(line, self._crc)

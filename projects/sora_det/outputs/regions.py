@@ -23,7 +23,7 @@ _MARGIN = 64
 """Pixels around an area that are searched too, so that an object on its edge is seen whole."""
 
 
-class Polygons:
+class PolygonLayer:
     """A layer of polygons, in whichever CRS is asked for. Features without a geometry are left out."""
 
     def __init__(self, path: str | Path) -> None:
@@ -54,7 +54,7 @@ class Polygons:
         return indices, tree.geometries[indices]
 
 
-class Area(Polygons):
+class Area(PolygonLayer):
     """The ground to search: all the polygons together."""
 
     def __init__(self, path: str | Path) -> None:

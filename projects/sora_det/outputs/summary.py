@@ -12,7 +12,7 @@ from sora_det.common.names import aligned, one_line
 from sora_det.evaluation.intervals import COVERAGE, Calibration, count_interval
 from sora_det.media.camera import Position
 from sora_det.media.locations import public_name
-from sora_det.outputs.journal import Scale
+from sora_det.outputs.journal import StoredScale
 from sora_det.outputs.results import SourceResult
 
 Calibrations = Mapping[str, Calibration | None]
@@ -43,7 +43,7 @@ class SourceSummary(msgspec.Struct, omit_defaults=True):
     frames: int | None = None
     distinct: dict[str, int] | None = None
     error: str | None = None
-    scale: Scale | None = None
+    scale: StoredScale | None = None
     doubt: float | None = None
     unplaced: str | None = None
 

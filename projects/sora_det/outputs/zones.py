@@ -17,7 +17,7 @@ from sora_det.media.georeference import Georeference
 from sora_det.media.pixels import open_pixels
 from sora_det.outputs.ground import Ground
 from sora_det.outputs.layers import Layer
-from sora_det.outputs.regions import Area, Polygons, contains, window_around
+from sora_det.outputs.regions import Area, PolygonLayer, contains, window_around
 from sora_det.outputs.results import SourceResult
 from sora_det.outputs.summary import Calibrations, ZoneSummary, named_counts, total_interval
 
@@ -30,7 +30,7 @@ _log = logging.getLogger("sora_det")
 
 
 def count_zones(
-    zones: Polygons, results: Sequence[SourceResult], ground: Ground, area: Area | None, calibrations: Calibrations
+    zones: PolygonLayer, results: Sequence[SourceResult], ground: Ground, area: Area | None, calibrations: Calibrations
 ) -> list[ZoneSummary]:
     """One summary per polygon, from one or more searched rasters. An object counts where its centre is."""
     classes, size = results[0].classes, len(zones.layer.geometries)
@@ -74,7 +74,9 @@ def count_zones(
     return summaries
 
 
-def zone_layer(zones: Polygons, summaries: Sequence[ZoneSummary], classes: Sequence[str], like: Georeference) -> Layer:
+def zone_layer(
+    zones: PolygonLayer, summaries: Sequence[ZoneSummary], classes: Sequence[str], like: Georeference
+) -> Layer:
     """The zones in a raster's CRS, with their counts and their own fields. A zone that was not searched has nulls."""
 
     def column(values: Sequence[Any]) -> list[Any]:
@@ -117,7 +119,7 @@ def _overlap(parts: Sequence[shapely.Geometry]) -> bool:
     return bool(shapely.area(parts).sum() > 1.001 * shapely.union_all(shapely.make_valid(parts)).area)
 
 
-def _zone_names(zones: Polygons) -> list[str]:
+def _zone_names(zones: PolygonLayer) -> list[str]:
     """From a field that is named like a name, else from the first of text, else the number from 1."""
     fields = {name.lower(): values for name, values in zones.layer.fields.items()}
     texts = (name for name, values in fields.items() if any(isinstance(value, str) for value in values))

@@ -16,7 +16,7 @@ from sora_det.common.limits import MAX_EXPORT_BYTES
 from sora_det.common.reading import read_file
 from sora_det.compat.telemetry import import_silently
 from sora_det.weights.spec import SPEC_KEY, ModelSpec
-from sora_det.weights.ultralytics import YOLO_EXPORT_AGAIN, Layout, describe_graph, is_ultralytics
+from sora_det.weights.ultralytics import YOLO_EXPORT_AGAIN, GraphLayout, describe_graph, is_ultralytics
 
 DETAILS_KEY = "sora_det_export"
 FOLDER_MODEL = "model.xml"
@@ -72,7 +72,7 @@ class Export:
     path: Path
     graph: bytes
     tensors: bytes | None = None
-    ultralytics: Layout | None = None
+    ultralytics: GraphLayout | None = None
 
     @property
     def format(self) -> str:

@@ -33,7 +33,7 @@ _TASKS = {
 }
 
 
-class Layout(NamedTuple):
+class GraphLayout(NamedTuple):
     """The input and output of an Ultralytics graph.
 
     Attributes:
@@ -72,7 +72,7 @@ def is_ultralytics(metadata: Mapping[str, str]) -> bool:
     return metadata.get("author") == "Ultralytics" or {"names", "imgsz", "task"} <= set(metadata)
 
 
-def describe_graph(graph: Any, metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, Layout]:
+def describe_graph(graph: Any, metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, GraphLayout]:
     """Of an ONNX graph that Ultralytics wrote. Anything but a YOLO for upright boxes is refused."""
     if (task := metadata.get("task", "detect")) != "detect":
         raise UserError(
@@ -103,7 +103,7 @@ def describe_graph(graph: Any, metadata: Mapping[str, str], path: Path) -> tuple
         nms_iou=1 if gives_rows else _NMS_IOU,
         max_detections=_MAX_DETECTIONS,
     )
-    return spec, Layout(frame, batch or None, facts.stride, channels, gives_rows, min_score, parameters)
+    return spec, GraphLayout(frame, batch or None, facts.stride, channels, gives_rows, min_score, parameters)
 
 
 def refuse_pickled_model(path: Path) -> None:

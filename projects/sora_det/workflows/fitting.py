@@ -22,6 +22,7 @@ from sora_det.datasets.objects import Objects
 from sora_det.datasets.resolution import with_raster_gsds
 from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
+from sora_det.geometry.nms import overlapping_pairs
 from sora_det.weights.files import load_weights
 from sora_det.weights.spec import ModelSpec
 from sora_det.workflows.fitting_inputs import backbone_options, input_options
@@ -41,6 +42,7 @@ _BYTES_PER_PIXEL = 2000  # of a batch, in training the paper's network
 _PIXELS_PER_CORE_MINUTE = 15_000_000  # nominal, so that the choices do not vary with the machine's load
 _CORES_PER_GPU = 100
 _NARROW_CORE_MINUTES = 600
+_MAP_NMS_IOU = 0.5  # from straight above, objects do not hide each other
 _FEW_OBJECTS = 500  # on a mosaic, whose held-out blocks then have under 100
 
 logger = logging.getLogger("sora_det")
@@ -111,6 +113,8 @@ def recipe_options(
     chosen[BATCH] = given.get(BATCH) or min(
         all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
     )
+    if scale.gsd and split.geometry == "box" and _seldom_overlap(split):
+        chosen["model.nms_iou"] = min(cfg.model.nms_iou, _MAP_NMS_IOU)
     if split.geometry == "point":
         chosen |= dotted(plain(cfg.fit_to_data.get("point_head", {})), "model.bbox_head.")
     if split.windows is not None and objects < _FEW_OBJECTS:
@@ -148,6 +152,14 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
     # An option that contradicts the weights is then refused, not dropped.
     own = ("model.bbox_head.", "model.auxiliary")
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
+
+
+def _seldom_overlap(split: Split) -> bool:
+    """Whether under 1% of the labels come near the NMS threshold for maps. Moored ships, as upright boxes, do."""
+    objects = Objects.of(split)
+    groups = objects.images * len(split.classes) + objects.labels
+    first, _ = overlapping_pairs(objects.boxes, groups, _MAP_NMS_IOU / 2)
+    return len(first) < 0.01 * len(groups)
 
 
 def _minutes(cfg: Config) -> float:

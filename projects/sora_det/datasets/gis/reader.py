@@ -150,7 +150,7 @@ def _label_sources(
         parts, rows = shapely.get_parts(layer.geometries[several], return_index=True)
         shapes = np.concatenate([layer.geometries[usable & ~several], parts])
         names = np.concatenate([names[usable & ~several], names[several][rows]])
-        by_name = field not in map(str.lower, layer.fields)
+        by_name = field not in [name.lower() for name in layer.fields]
         sources.append(_Labels(replace(layer, geometries=shapes), names, own.get(layer.path, ()), by_name))
     return sources
 

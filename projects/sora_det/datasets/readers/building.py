@@ -28,9 +28,9 @@ from sora_det.datasets.image_checks import header_shapes, refuse_images
 from sora_det.datasets.readers.folders import stems
 from sora_det.datasets.readers.layout import Layout, check_box_counts, distinct_classes
 from sora_det.datasets.readers.ledger import Ledger
-from sora_det.datasets.readers.source import ClassList, Format, Source
+from sora_det.datasets.readers.source import ClassList, Format, LabelSource
 from sora_det.datasets.readers.splitting import Members
-from sora_det.datasets.readers.table import POINT_SHARE, Table
+from sora_det.datasets.readers.table import POINT_SHARE, LabelTable
 from sora_det.datasets.readers.text import locate_row
 from sora_det.datasets.readers.yolo_yaml import Description
 from sora_det.geometry.boxes import area
@@ -45,7 +45,7 @@ class _Piece:
     `entries` gives each image's file, or its record in the source's table; None for an image without objects.
     """
 
-    source: Source
+    source: LabelSource
     edition: str
     listed: tuple[str, ...] | None
     paths: list[str] = field(default_factory=list)
@@ -56,7 +56,7 @@ class _Piece:
         return [entry for entry in self.entries if isinstance(entry, str)]
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> LabelTable:
         source = self.source
         if source.table:
             records = [entry for entry in self.entries if isinstance(entry, int)]
@@ -85,7 +85,7 @@ def build_layout(
 ) -> Layout:
     """Files are read now only where no list names their classes."""
     first = next((source for members in splits.values() for source in members.records), None)
-    editions: dict[Source, tuple[str, tuple[str, ...] | None]] = {}
+    editions: dict[LabelSource, tuple[str, tuple[str, ...] | None]] = {}
     pieces = {name: _pieces(members, editions) for name, members in splits.items()}
     everything = [piece for name in sorted(pieces, key=lambda name: name != "train") for piece in pieces[name]]
     lists = [piece.declared for piece in everything if piece.declared is not None]
@@ -117,8 +117,8 @@ def unlabelled_split(name: str, format: str, classes: tuple[str, ...], paths: li
     return Split(name, format, classes, ids, _ids_from_names(paths), paths, shapes, offsets, *rows, labelled=False)
 
 
-def _pieces(members: Members, editions: dict[Source, tuple[str, tuple[str, ...] | None]]) -> list[_Piece]:
-    pieces: dict[Source | tuple[Format, str, ClassList | None], _Piece] = {}
+def _pieces(members: Members, editions: dict[LabelSource, tuple[str, tuple[str, ...] | None]]) -> list[_Piece]:
+    pieces: dict[LabelSource | tuple[Format, str, ClassList | None], _Piece] = {}
     hosts: dict[str, _Piece] = {}
     for source, records in members.records.items():
         edition, listed = editions.get(source) or editions.setdefault(source, _edition(source))
@@ -139,7 +139,7 @@ def _pieces(members: Members, editions: dict[Source, tuple[str, tuple[str, ...] 
     return list(pieces.values())
 
 
-def _edition(source: Source) -> tuple[str, tuple[str, ...] | None]:
+def _edition(source: LabelSource) -> tuple[str, tuple[str, ...] | None]:
     """The name of a source's format, and the classes that a list or its benchmark gives it."""
     format, class_list = source.format, source.class_list
     if class_list and format.numbered:
@@ -281,7 +281,7 @@ class _SplitReader:
         return split
 
 
-def note_remarks(table: Table, ledger: Ledger, split: str | None = None) -> None:
+def note_remarks(table: LabelTable, ledger: Ledger, split: str | None = None) -> None:
     for message, remark in table.header.remarks.items():
         kind = "unused_rows" if remark.problem else "rows"
         ledger.notes.add(kind, message, remark.files, count=remark.count, split=split, problem=remark.problem)

@@ -13,7 +13,7 @@ from sora_det.common.names import normalise_name
 from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree, is_inner_folder
 from sora_det.datasets.readers.layout import distinct_classes
 from sora_det.datasets.readers.ledger import Ledger
-from sora_det.datasets.readers.source import ClassList, Source
+from sora_det.datasets.readers.source import ClassList, LabelSource
 from sora_det.datasets.readers.text import class_list_files, read_lines
 from sora_det.datasets.readers.yolo_yaml import Description, description_files, read_description
 
@@ -33,7 +33,7 @@ class ClassLists:
         self._plain: dict[str, ClassList | None] = {}
         self._descriptions: dict[str, Description | None] = {}
 
-    def assign(self, sources: Sequence[Source], described: Description | None, ledger: Ledger) -> None:
+    def assign(self, sources: Sequence[LabelSource], described: Description | None, ledger: Ledger) -> None:
         """Give each source the nearest list. `described` is the `data.yaml` at the root, which governs all."""
         for source in sources:
             if source.format.per_image:
@@ -83,7 +83,7 @@ class ClassLists:
             self._descriptions[place] = read_description(files[0]) if files else None
         return self._descriptions[place]
 
-    def _obey(self, sources: Sequence[Source], described: Description, ledger: Ledger) -> None:
+    def _obey(self, sources: Sequence[LabelSource], described: Description, ledger: Ledger) -> None:
         """A `data.yaml` may rename the classes of the lists below it, but they must all number them alike."""
         own = _list_of(described)
         lists: list[ClassList] = []

@@ -19,8 +19,8 @@ from sora_det.common.names import normalise_name
 from sora_det.datasets.annotations import Kind, LazyPolygons, Polygons, marks_region, offsets_of
 from sora_det.datasets.readers.folders import is_inner_folder, stem
 from sora_det.datasets.readers.layout import distinct_classes, rows_beyond
-from sora_det.datasets.readers.source import ClassList, Format, Source, UnreadFormat, each_file
-from sora_det.datasets.readers.table import Header, Table, cached_table, rotated_corners
+from sora_det.datasets.readers.source import ClassList, Format, LabelSource, UnreadFormat, each_file
+from sora_det.datasets.readers.table import LabelTable, TableHeader, cached_table, rotated_corners
 from sora_det.datasets.readers.text import read_json, read_start
 from sora_det.geometry.boxes import from_xywh
 
@@ -93,7 +93,7 @@ def _mentions(path: str, *keys: bytes) -> bool:
             return any(data.find(key) >= 0 for key in keys)
 
 
-def _read(files: list[str], _: ClassList | None) -> Table:
+def _read(files: list[str], _: ClassList | None) -> LabelTable:
     table = cached_table("coco", files, partial(_read_file, files[0]))
     if table.header.outlines:
         table.polygons = LazyPolygons(partial(_outlines, files[0]))
@@ -108,7 +108,7 @@ def _parse(path: str) -> tuple[_File, np.ndarray]:
     return content, np.array([places.get(str(row.image_id), -1) for row in content.rows], np.int64)
 
 
-def _read_file(path: str) -> Table:
+def _read_file(path: str) -> LabelTable:
     content, owners = _parse(path)
     images, rows = content.images, content.rows
     if not images:
@@ -143,7 +143,7 @@ def _read_file(path: str) -> Table:
     areas = np.array([row.area for row in rows], np.float64)
     areas = np.where(np.isnan(areas), boxes[:, 2:].clip(0).prod(axis=1), areas)
     angles = np.array([_angle(row) if row.attributes else 0 for row in rows], np.float64)
-    header = Header(
+    header = TableHeader(
         list(names.values()),
         declared=True,
         category_ids=list(names),
@@ -158,7 +158,7 @@ def _read_file(path: str) -> Table:
         boxes[turned] = np.hstack([corners.min(axis=1), corners.max(axis=1)])
         header.remark("Rotated boxes, read as the upright boxes around them", path, len(turned), problem=False)
     order = np.argsort(owners, kind="stable")
-    return Table(
+    return LabelTable(
         header,
         np.bincount(owners, minlength=len(images)),
         boxes[order],
@@ -170,7 +170,7 @@ def _read_file(path: str) -> Table:
     )
 
 
-def _kinds(path: str, rows: list[_Annotation], header: Header) -> np.ndarray:
+def _kinds(path: str, rows: list[_Annotation], header: TableHeader) -> np.ndarray:
     """CVAT, whose rows have `attributes`, marks every mask as a crowd; so do tools whose rows all are."""
     crowd, difficult = int(Kind.CROWD), int(Kind.DIFFICULT)
     kinds = np.array([crowd if r.iscrowd else difficult if r.ignore or r.uncertain else 0 for r in rows], np.uint8)
@@ -234,7 +234,7 @@ def _names(categories: list[_Category], used: set[int]) -> dict[int, str]:
     }
 
 
-def _edition(source: Source) -> tuple[str, tuple[str, ...]] | None:
+def _edition(source: LabelSource) -> tuple[str, tuple[str, ...]] | None:
     names = tuple(name for name in (source.table and source.table.header.names) or () if not marks_region(name))
     return ("seadronessee", names) if set(map(normalise_name, names)) == set(SEADRONESSEE_CLASSES) else None
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES
 from sora_det.datasets.readers.source import Format, each_file
-from sora_det.datasets.readers.table import Recorder, Table, cached_table
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table
 from sora_det.datasets.readers.text import read_start, read_text
 
 # Names are compared by their letters and digits alone. Each column's likeliest name comes first.
@@ -47,7 +47,7 @@ def _columns(text: str) -> _Columns | None:
     return None
 
 
-def _read_file(path: str) -> Table:
+def _read_file(path: str) -> LabelTable:
     text = read_text(path, MAX_COCO_BYTES)
     if (columns := _columns(text)) is None:
         raise UserError(f"{path}: has no header such as image_path,xmin,ymin,xmax,ymax,label. Add or correct it.")

@@ -12,7 +12,7 @@ from sora_det.common.limits import MAX_COCO_BYTES, MAX_COORDINATE
 from sora_det.datasets.annotations import Kind
 from sora_det.datasets.readers.folders import Tree, stem
 from sora_det.datasets.readers.source import Format, each_file
-from sora_det.datasets.readers.table import Recorder, Table, cached_table, ellipse_reach
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table, ellipse_reach
 from sora_det.datasets.readers.text import read_start
 from sora_det.datasets.readers.xml_files import naming_xml, read_xml, stream_parser
 
@@ -49,7 +49,7 @@ class _Reader:
         self.tasks: set[str] = set()
         self.skipped_lines = self.interpolated = 0
 
-    def read(self) -> Table:
+    def read(self) -> LabelTable:
         body, self.skipped_lines = read_xml(self.path, MAX_COCO_BYTES)
         self.recorder.file = self.path
         self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end

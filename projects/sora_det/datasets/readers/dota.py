@@ -10,7 +10,7 @@ from functools import partial
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Kind
 from sora_det.datasets.readers.source import Format
-from sora_det.datasets.readers.table import Recorder, Table, cached_table
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table
 from sora_det.datasets.readers.text import look_like, read_lines, row_error
 
 _ROW = re.compile(r"([-+]?\d[\d.eE+-]*[\s,]+){8}[^\W\d].*")
@@ -18,7 +18,7 @@ _HEADER = re.compile(r"([a-z ]+):(.*)", re.IGNORECASE)
 _KINDS = {"0": Kind.OBJECT, "1": Kind.DIFFICULT, "2": Kind.DIFFICULT}  # 2 marks objects that a crop cuts
 
 
-def _read_files(files: list[str]) -> Table:
+def _read_files(files: list[str]) -> LabelTable:
     recorder = Recorder()
     for path in progress(files, "Reading annotations", unit="file"):
         rows, gsd = _rows(path)

@@ -14,7 +14,7 @@ from sora_det.datasets.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, Folder
 from sora_det.datasets.readers.image_search import find_images
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.pairing import Pairing, settle
-from sora_det.datasets.readers.source import Format, Source, UnreadFormat
+from sora_det.datasets.readers.source import Format, LabelSource, UnreadFormat
 from sora_det.datasets.readers.text import label_files
 from sora_det.datasets.readers.unread import unread_format
 from sora_det.datasets.readers.yolo_yaml import Description
@@ -38,9 +38,9 @@ _BY_SUFFIX = (voc.FORMAT, coco.FORMAT, csv_table.FORMAT)
 _CACHED_FILES = 200
 
 
-def claim_files(tree: Tree, folders: Sequence[Folder], formats: Sequence[Format]) -> list[Source]:
+def claim_files(tree: Tree, folders: Sequence[Folder], formats: Sequence[Format]) -> list[LabelSource]:
     """What these folders hold in these formats, judged by the starts of a few files."""
-    sources: list[Source] = []
+    sources: list[LabelSource] = []
     for folder in folders:
         for suffix in dict.fromkeys(format.suffix for format in formats):
             if not (files := tree.files(folder, suffix)):
@@ -53,12 +53,12 @@ def claim_files(tree: Tree, folders: Sequence[Folder], formats: Sequence[Format]
                     continue
                 files = sorted(set(files) - set(claimed)) if len(claimed) < len(files) else []
                 if format in formats and format.per_image:
-                    sources.append(Source(format, folder.path, claimed))
+                    sources.append(LabelSource(format, folder.path, claimed))
                 elif format in formats:
-                    sources += (Source(format, file, [file]) for file in claimed)
+                    sources += (LabelSource(format, file, [file]) for file in claimed)
     if tree.file and not sources and not unread_format([tree.file]):  # for its reader to say what is wrong with it
         for format in (each for each in _BY_SUFFIX if each in formats and tree.file.lower().endswith(each.suffix)):
-            sources.append(Source(format, tree.root if format.per_image else tree.file, [tree.file]))
+            sources.append(LabelSource(format, tree.root if format.per_image else tree.file, [tree.file]))
     return sorted(sources, key=lambda source: FORMATS.index(source.format))
 
 
@@ -82,8 +82,13 @@ def described_folders(tree: Tree, description: Description) -> list[Folder]:
 
 
 def match_images(
-    tree: Tree, labels: Tree, folders: Sequence[Folder], sources: list[Source], usual: Format | None, ledger: Ledger
-) -> list[Source]:
+    tree: Tree,
+    labels: Tree,
+    folders: Sequence[Folder],
+    sources: list[LabelSource],
+    usual: Format | None,
+    ledger: Ledger,
+) -> list[LabelSource]:
     """Find each source's images among `folders`, and return those that can be used.
 
     Args:
@@ -104,14 +109,14 @@ def match_images(
                 images = pairing.by_place(folder.path, files)
                 fresh = any(images) and labelled.isdisjoint(filter(None, images))
                 if fresh or (folder.name.lower() == "annotations" and not any(images) and not usual.numbered):
-                    sources.append(Source(usual, folder.path, files, images, any(images)))
+                    sources.append(LabelSource(usual, folder.path, files, images, any(images)))
     pairing.by_name(sources, ledger)
     for source in (each for each in sources if each.format.per_image):
         settle(labels, source, ledger)
     return sources
 
 
-def _read_tables(tree: Tree, labels: Tree, sources: list[Source], ledger: Ledger) -> list[Source]:
+def _read_tables(tree: Tree, labels: Tree, sources: list[LabelSource], ledger: Ledger) -> list[LabelSource]:
     """Read the files that list many images. One that cannot serve is an error only if it is all there is."""
     kept, refusals = [], []
     class_lists = ClassLists(labels)

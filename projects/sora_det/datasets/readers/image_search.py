@@ -25,8 +25,8 @@ from sora_det.datasets.readers.folders import (
 )
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.pairing import same_file
-from sora_det.datasets.readers.source import Source
-from sora_det.datasets.readers.table import Header
+from sora_det.datasets.readers.source import LabelSource
+from sora_det.datasets.readers.table import TableHeader
 
 _POOLS = {"train": "trainval", "val": "trainval", "test-dev": "test", "test-challenge": "test"}
 _SAMPLE = 50
@@ -34,7 +34,7 @@ _FRAME_NUMBER = re.compile(r"(frame|img|image)?[-_]?(\d{1,9})", re.IGNORECASE)
 _GIVE_BOTH = "Give the images' folder with --data and this file with --labels, or name the file like that folder."
 
 
-def find_images(tree: Tree, source: Source, header: Header, ledger: Ledger, *, chosen: bool) -> None:
+def find_images(tree: Tree, source: LabelSource, header: TableHeader, ledger: Ledger, *, chosen: bool) -> None:
     """Fill in `source.images`. With `chosen`, the user named the file, and only images in `tree` are its own."""
     if header.frames is not None:
         _find_frames(tree, source, header.frames, header.length, ledger, chosen)
@@ -173,7 +173,7 @@ def _fill_from(tree: Tree, others: list[str], names: list[str], found: list[str 
 
 
 def _find_frames(
-    tree: Tree, source: Source, frames: list[int], length: int | None, ledger: Ledger, chosen: bool
+    tree: Tree, source: LabelSource, frames: list[int], length: int | None, ledger: Ledger, chosen: bool
 ) -> None:
     name = stem(source.path)
     inside = [tree.descend(tree.root, place) for place in ([name], ["sequences", name], [], ["images"], ["img1"])]

@@ -13,7 +13,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_COCO_BYTES
 from sora_det.datasets.readers.folders import IMAGE_TYPES, local_name
 from sora_det.datasets.readers.source import Format, UnreadFormat, each_file
-from sora_det.datasets.readers.table import Recorder, Table, cached_table, ellipse_reach, rotated_corners
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table, ellipse_reach, rotated_corners
 from sora_det.datasets.readers.text import read_json, read_start
 
 _START = re.compile(r'\s*(\[\s*\{.*"(result"\s*:\s*\[|data"\s*:\s*\{|completed_by")|\{.*"from_name")', re.DOTALL)
@@ -59,7 +59,7 @@ class _Task(msgspec.Struct):
     completions: list[_Annotation] = []
 
 
-def _read_file(path: str) -> Table:
+def _read_file(path: str) -> LabelTable:
     tasks: Any = read_json(path, list[_Task] | _Task, "Label Studio", MAX_COCO_BYTES)  # type: ignore[arg-type]
     recorder = Recorder(fractions=True)
     header = recorder.header

@@ -12,7 +12,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Kind
 from sora_det.datasets.readers.source import Format, whole_folder
-from sora_det.datasets.readers.table import Recorder, Table, cached_table
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table
 from sora_det.datasets.readers.text import read_json, read_start
 
 
@@ -35,7 +35,7 @@ def _is_labelme(path: str) -> bool:
     return start.lstrip().startswith("{") and any(key in start for key in ('"shapes"', '"imageData"', '"imagePath"'))
 
 
-def _read_files(paths: list[str]) -> Table:
+def _read_files(paths: list[str]) -> LabelTable:
     recorder = Recorder()
     for path in progress(paths, "Reading annotations", unit="file"):
         content = read_json(path, _File, "LabelMe")

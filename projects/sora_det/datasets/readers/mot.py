@@ -13,7 +13,7 @@ from sora_det.datasets.index_cache import Columns, cached_columns
 from sora_det.datasets.readers.folders import Folder, Tree, stem
 from sora_det.datasets.readers.layout import rows_beyond
 from sora_det.datasets.readers.source import ClassList, Format
-from sora_det.datasets.readers.table import Header, Table
+from sora_det.datasets.readers.table import LabelTable, TableHeader
 from sora_det.datasets.readers.text import numbers, read_rows, read_start, refuse_rows
 from sora_det.geometry.boxes import from_xywh
 
@@ -31,7 +31,7 @@ def _claim(tree: Tree, folder: Folder, files: list[str]) -> list[str]:
     return [file for file in named if folder.name.lower() == "gt" or read_start(file).count(",") >= 5]
 
 
-def _read(files: list[str], class_list: ClassList | None) -> Table:
+def _read(files: list[str], class_list: ClassList | None) -> LabelTable:
     """Without a class list the numbers serve as names, and rows that do not count have no class."""
     rows = cached_columns("mot", files, partial(_read_file, files))["rows"]
     counted, classes = rows[:, 6] != 0, rows[:, 7].astype(np.int64)
@@ -47,8 +47,8 @@ def _read(files: list[str], class_list: ClassList | None) -> Table:
         labels = np.where(counted, np.searchsorted(used, classes), NO_CLASS)
     order, frames, counts = by_frame(files[0], rows[:, 0])
     kinds = np.where(counted, Kind.OBJECT, Kind.FLAGGED).astype(np.uint8)
-    header = Header(names, declared=bool(class_list), frames=frames)
-    return Table(header, counts, from_xywh(rows[order, 2:6]), labels[order], kinds[order])
+    header = TableHeader(names, declared=bool(class_list), frames=frames)
+    return LabelTable(header, counts, from_xywh(rows[order, 2:6]), labels[order], kinds[order])
 
 
 def _read_file(files: list[str]) -> Columns:

@@ -21,7 +21,7 @@ from sora_det.datasets.readers.folders import (
     stems,
 )
 from sora_det.datasets.readers.ledger import Ledger
-from sora_det.datasets.readers.source import Source
+from sora_det.datasets.readers.source import LabelSource
 
 
 class Pairing:
@@ -47,7 +47,7 @@ class Pairing:
                 break
         return images
 
-    def by_name(self, sources: Sequence[Source], ledger: Ledger) -> None:
+    def by_name(self, sources: Sequence[LabelSource], ledger: Ledger) -> None:
         """Pair the folders of labels that no place suits with the folders of images that have no labels yet."""
         orphans = [source for source in sources if source.format.per_image and not source.found]
         taken = {folder for source in sources if source.found for folder in source.by_folder()} if orphans else ()
@@ -115,7 +115,7 @@ def base_of(labels: str) -> str:
     return labels
 
 
-def settle(tree: Tree, source: Source, ledger: Ledger) -> None:
+def settle(tree: Tree, source: LabelSource, ledger: Ledger) -> None:
     """Deal with the files that have no image: a format in pixels can be scored without it, and is kept."""
     owners: dict[str | None, str] = dict(zip(source.images, source.files, strict=True))
     lost = [index for index, image in enumerate(source.images) if not image] if None in owners else []

@@ -14,20 +14,20 @@ from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Kind, marks_region
 from sora_det.datasets.readers.folders import LABEL_FOLDER, Tree
 from sora_det.datasets.readers.ledger import Ledger
-from sora_det.datasets.readers.source import Source
+from sora_det.datasets.readers.source import LabelSource
 from sora_det.geometry.boxes import area
 
 _SET_ASIDE = re.compile(r"(?<![a-z])(old|backup|bak|unused|orig|original|oriented)(?![a-z])", re.IGNORECASE)
 
 
-def without_rivals(tree: Tree, sources: Sequence[Source], ledger: Ledger) -> list[Source]:
+def without_rivals(tree: Tree, sources: Sequence[LabelSource], ledger: Ledger) -> list[LabelSource]:
     """The sources to use, with no image in two formats or two folders. Earlier formats are preferred."""
     if len(sources) == 1:
         return list(sources)
     formats = list(dict.fromkeys(source.format for source in sources))
     with_images = {source.format for source in sources if source.found}
-    kept: list[Source] = []
-    taken: dict[str | None, Source] = {}
+    kept: list[LabelSource] = []
+    taken: dict[str | None, LabelSource] = {}
     for source in sorted(sources, key=lambda each: (formats.index(each.format), _is_stale(tree, each))):
         if not source.found and source.format not in (with_images or formats[:1]):
             ledger.leave("unused_labels", f"{source.format.title} files whose images were not found", source.files)
@@ -55,23 +55,23 @@ def without_rivals(tree: Tree, sources: Sequence[Source], ledger: Ledger) -> lis
     return kept
 
 
-def _pass_over(source: Source, message: str, ledger: Ledger) -> None:
+def _pass_over(source: LabelSource, message: str, ledger: Ledger) -> None:
     ledger.use(source.files)
     ledger.notes.say("other_labels", message)
 
 
-def _is_stale(tree: Tree, source: Source) -> bool:
+def _is_stale(tree: Tree, source: LabelSource) -> bool:
     """Whether its name sets it aside, as `labels_old` does and `labels_v2` does not."""
     return any(map(_SET_ASIDE.search, filter(LABEL_FOLDER.search, tree.below_root(source.folder))))
 
 
-def _same_files(first: Source, second: Source) -> bool:
+def _same_files(first: LabelSource, second: LabelSource) -> bool:
     files = dict(zip(first.images, first.files, strict=True))
     pairs = ((files.get(image), file) for image, file in zip(second.images, second.files, strict=True) if image)
     return all(one and read_file(one, MAX_TEXT_BYTES) == read_file(other, MAX_TEXT_BYTES) for one, other in pairs)
 
 
-def _check_agreement(first: Source, second: Source) -> None:
+def _check_agreement(first: LabelSource, second: LabelSource) -> None:
     """Refuse two formats whose numbers of objects differ, since one then holds corrections that the other lacks."""
     shared = set(first.images) & set(second.images) - {None}
     try:
@@ -87,7 +87,7 @@ def _check_agreement(first: Source, second: Source) -> None:
             )
 
 
-def _object_counts(source: Source, images: set[str | None]) -> dict[str, tuple[int, int]]:
+def _object_counts(source: LabelSource, images: set[str | None]) -> dict[str, tuple[int, int]]:
     """For each image, its plain objects and all its rows: a conversion keeps something in between."""
     records = [index for index, image in enumerate(source.images) if image in images]
     files = [source.files[index] for index in records] if source.table is None else []

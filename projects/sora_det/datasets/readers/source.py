@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.readers.folders import LABEL_FOLDER, Folder, Tree, split_word, stems
-from sora_det.datasets.readers.table import Table
+from sora_det.datasets.readers.table import LabelTable
 
 _FEW_FILES, _SAMPLE = 100, 20
 
@@ -48,17 +48,17 @@ class Format:
     title: str
     suffix: str
     claim: Callable[[Tree, Folder, list[str]], list[str]]
-    read: Callable[[list[str], ClassList | None], Table]
+    read: Callable[[list[str], ClassList | None], LabelTable]
     per_image: bool = False
     numbered: bool = False
     points: bool = False
-    edition: Callable[[Source], tuple[str, tuple[str, ...]] | None] = lambda source: None
+    edition: Callable[[LabelSource], tuple[str, tuple[str, ...]] | None] = lambda source: None
     frames: Callable[[Tree, str], list[str | None]] = lambda tree, path: []
     where: Callable[[str, int], str] = lambda file, row: ""
 
 
 @dataclass(eq=False)
-class Source:
+class LabelSource:
     """A folder with a file for each image, or one file for many images.
 
     Attributes:
@@ -74,7 +74,7 @@ class Source:
     files: list[str]
     images: list[str | None] = field(default_factory=list)
     found: bool = False
-    table: Table | None = None
+    table: LabelTable | None = None
     strays: list[str] = field(default_factory=list)
     background: list[str] = field(default_factory=list)
     class_list: ClassList | None = None

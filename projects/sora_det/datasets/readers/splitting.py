@@ -24,7 +24,7 @@ from sora_det.datasets.readers.folders import (
 )
 from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.pairing import base_of, shared_start
-from sora_det.datasets.readers.source import Source
+from sora_det.datasets.readers.source import LabelSource
 from sora_det.datasets.readers.text import missing_image, read_lines, split_lists
 from sora_det.datasets.readers.yolo_yaml import Description
 
@@ -38,7 +38,7 @@ _AS_BACKGROUND = "If they hold no objects, add --unlabelled background"
 class Members:
     """A split's records by source, its images that have none, and the error that reading it must raise, if any."""
 
-    records: dict[Source, list[int]] = field(default_factory=dict)
+    records: dict[LabelSource, list[int]] = field(default_factory=dict)
     unlabelled: list[str] = field(default_factory=list)
     background: list[str] = field(default_factory=list)
     failure: UserError | None = None
@@ -55,7 +55,7 @@ class Splitter:
         self._splits: dict[str, Members] = defaultdict(Members)
         self._listed: set[str] = set()  # folders whose images belong to a split only if a list says so
 
-    def split(self, sources: Sequence[Source], described: Description | None) -> dict[str, Members]:
+    def split(self, sources: Sequence[LabelSource], described: Description | None) -> dict[str, Members]:
         if described:
             self._follow(described.path, sources, self._described(described))
         else:
@@ -70,9 +70,9 @@ class Splitter:
         self._ledger.use([description.path, *description.lists(self._tree)])
         return {name: partial(description.images, self._tree, name) for name in description.present(self._tree)}
 
-    def _by_descriptions(self, sources: Sequence[Source]) -> list[Source]:
+    def _by_descriptions(self, sources: Sequence[LabelSource]) -> list[LabelSource]:
         """Follow the `data.yaml` of each export that lies below the root, unless its paths are out of date."""
-        groups: dict[str, list[Source]] = defaultdict(list)
+        groups: dict[str, list[LabelSource]] = defaultdict(list)
         for source in sources:
             path = source.class_list.path if source.class_list and source.format.numbered else ""
             groups[path if path.lower().endswith((".yaml", ".yml")) and self._tree.holds(path) else ""].append(source)
@@ -94,10 +94,10 @@ class Splitter:
         inside = os.path.join(os.path.dirname(description.path), "")
         return bool(splits) and all(image.startswith(inside) for images in splits for image in images)
 
-    def _by_lists(self, sources: Sequence[Source]) -> list[Source]:
+    def _by_lists(self, sources: Sequence[LabelSource]) -> list[LabelSource]:
         """Follow VOC's `ImageSets` and Darknet's `train.txt`, where the folders do not tell the splits apart."""
         found: dict[str, dict[str, str]] = {}
-        groups: dict[str, list[Source]] = defaultdict(list)
+        groups: dict[str, list[LabelSource]] = defaultdict(list)
         for source in sources:
             place = ""
             for each in self._list_folders(source) if source.format.per_image and not self._labels.file else ():
@@ -122,7 +122,7 @@ class Splitter:
             self._follow(place, group, {n: partial(_listed, path, finder) for n, path in found[place].items()})
         return rest
 
-    def _list_folders(self, source: Source) -> Iterable[str]:
+    def _list_folders(self, source: LabelSource) -> Iterable[str]:
         place, labels = base_of(source.path), self._labels
         while True:
             yield from filter(None, (labels.descend(place, names) for names in _LIST_FOLDERS))
@@ -131,7 +131,7 @@ class Splitter:
                 return
             place = os.path.dirname(place)
 
-    def _image_folders(self, sources: Iterable[Source]) -> list[str]:
+    def _image_folders(self, sources: Iterable[LabelSource]) -> list[str]:
         """Those of the sources' images, and those beside them that are named for a split, as `JPEGImages-test` is."""
         folders = dict.fromkeys(folder for source in sources for folder in source.by_folder())
         parents = {os.path.dirname(folder) for folder in folders}
@@ -140,7 +140,7 @@ class Splitter:
             *(self._tree[p].prefix + n for p in parents for n in self._tree[p].folders if is_inner_folder(n)),
         ]
 
-    def _follow(self, origin: str, sources: Sequence[Source], lists: dict[str, Callable[[], list[str]]]) -> None:
+    def _follow(self, origin: str, sources: Sequence[LabelSource], lists: dict[str, Callable[[], list[str]]]) -> None:
         owners = {image: (source, index) for source in sources for index, image in enumerate(source.images) if image}
         unlisted = dict(owners)
         for name, images in lists.items():
@@ -158,7 +158,7 @@ class Splitter:
         self._listed.update(folder for source in sources for folder in source.by_folder())
         self._ledger.leave("unused_images", f"Labelled images that no split in {origin} includes", list(unlisted))
 
-    def _by_names(self, sources: Sequence[Source], everything: Sequence[Source]) -> None:
+    def _by_names(self, sources: Sequence[LabelSource], everything: Sequence[LabelSource]) -> None:
         tree = self._tree
         parts = [(source, *part) for source in sources for part in self._parts(source)]
         naming = _Naming(tree, [names for _, names, _ in parts], alone=len(sources) == len(everything))
@@ -184,7 +184,7 @@ class Splitter:
                 if name in self._splits or (is_split and not splits[path]):
                     self._splits[name].unlabelled += images
 
-    def _parts(self, source: Source) -> list[tuple[list[str], list[int]]]:
+    def _parts(self, source: LabelSource) -> list[tuple[list[str], list[int]]]:
         """Groups of a source's records, each with the names that may tell its split, the most telling last."""
         tree, subsets = self._tree, source.table.header.subsets if source.table else []
         own = self._labels.below_root(source.path if source.format.per_image else source.path.rpartition(".")[0])
@@ -287,7 +287,7 @@ class _Naming:
         return split_word("/".join(plain)) or split_word("/".join(loose)) or self.fallback
 
 
-def _lists_images(path: str, sources: Sequence[Source]) -> bool:
+def _lists_images(path: str, sources: Sequence[LabelSource]) -> bool:
     """False for the labels of an image called `train`."""
     return not any(path in source.files for source in sources if source.folder == os.path.dirname(path))
 

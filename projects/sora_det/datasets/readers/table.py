@@ -30,7 +30,7 @@ class Remark(msgspec.Struct):
     files: list[str] = []
 
 
-class Header(msgspec.Struct):
+class TableHeader(msgspec.Struct):
     """The part of a table that is not arrays.
 
     Attributes:
@@ -70,10 +70,10 @@ class Header(msgspec.Struct):
 
 
 @dataclass(eq=False)
-class Table:
+class LabelTable:
     """I records, one for each image, with `counts` of the N rows each. The columns are those of `Split`."""
 
-    header: Header
+    header: TableHeader
     counts: np.ndarray
     boxes: np.ndarray
     labels: np.ndarray
@@ -84,17 +84,19 @@ class Table:
     angles: np.ndarray | None = None
     polygons: Polygons | None = None
 
-    def take(self, records: Sequence[int]) -> Table:
+    def take(self, records: Sequence[int]) -> LabelTable:
         """A copy with only these records. The header stays as it is."""
         picked = np.array(records, np.int64)
         rows = take_ranges(offsets_of(self.counts), picked)[1]
         shapes, gsds = (None if each is None else each[picked] for each in (self.shapes, self.gsds))
         areas, angles = (None if each is None else each[rows] for each in (self.areas, self.angles))
         columns = self.counts[picked], self.boxes[rows], self.labels[rows], self.kinds[rows]
-        return Table(self.header, *columns, shapes, gsds, areas, angles, self.polygons and self.polygons.take(rows))
+        return LabelTable(
+            self.header, *columns, shapes, gsds, areas, angles, self.polygons and self.polygons.take(rows)
+        )
 
 
-def cached_table(kind: str, files: Sequence[str], read: Callable[[], Table]) -> Table:
+def cached_table(kind: str, files: Sequence[str], read: Callable[[], LabelTable]) -> LabelTable:
     """`read()`, or what it gave before if none of `files` has changed."""
 
     def as_columns() -> Columns:
@@ -106,9 +108,9 @@ def cached_table(kind: str, files: Sequence[str], read: Callable[[], Table]) -> 
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
     columns = cached_columns(kind, files, as_columns)
-    header = msgspec.json.decode(columns.pop("header").tobytes(), type=Header)
+    header = msgspec.json.decode(columns.pop("header").tobytes(), type=TableHeader)
     polygons = Polygons(columns.pop("vertex_offsets"), columns.pop("vertices")) if "vertices" in columns else None
-    return Table(header, polygons=polygons, **columns)
+    return LabelTable(header, polygons=polygons, **columns)
 
 
 def rotated_corners(x: float, y: float, width: float, height: float, angle: float) -> list[float]:
@@ -128,7 +130,7 @@ class Recorder:
     """Builds a table: call `image`, then add its shapes. A ValueError says what is wrong with a shape."""
 
     def __init__(self, *, fractions: bool = False) -> None:
-        self.header = Header(fractions=fractions)
+        self.header = TableHeader(fractions=fractions)
         self.file = ""
         self._names: dict[str, int] = {}
         self._rows: list[float] = []
@@ -183,7 +185,7 @@ class Recorder:
         """Count a shape that is no box, polygon or point. `shapes` names its kind, in the plural."""
         self.header.remark(f"Shapes that are not read, being {shapes}", self.file)
 
-    def finish(self, where: Callable[[str, int], str] | None = None) -> Table:
+    def finish(self, where: Callable[[str, int], str] | None = None) -> LabelTable:
         """`where` gives the line of a file's nth row, to follow its name in an error."""
         rows = np.concatenate([*self._blocks, self._rows]).reshape(-1, 6)
         records = np.array(self._records).reshape(-1, 4)
@@ -212,7 +214,7 @@ class Recorder:
             self.header.remark(f"Shapes without a class, read as {NAMELESS!r}", self._files[nameless[0]], len(nameless))
         self.header.names = [name or NAMELESS for name in self._names]
         rows = rows[keep]
-        return Table(
+        return LabelTable(
             self.header,
             np.bincount(owners[keep], minlength=len(starts)),
             rows[:, :4].copy(),

@@ -15,7 +15,7 @@ from sora_det.datasets.readers.folders import LABEL_FOLDER, Folder, Tree, stem
 from sora_det.datasets.readers.layout import rows_beyond
 from sora_det.datasets.readers.mot import by_frame
 from sora_det.datasets.readers.source import ClassList, Format
-from sora_det.datasets.readers.table import Header, Table
+from sora_det.datasets.readers.table import LabelTable, TableHeader
 from sora_det.datasets.readers.text import line_of_row, look_like, numbers, read_rows, refuse_rows
 
 CLASSES = (
@@ -54,12 +54,12 @@ def _claim(row: re.Pattern[str], tree: Tree, folder: Folder, files: list[str]) -
     return files if likely and look_like(files, row) else []
 
 
-def _read(files: list[str], _: ClassList | None) -> Table:
+def _read(files: list[str], _: ClassList | None) -> LabelTable:
     columns = cached_columns("visdrone", files, partial(_read_files, files, 0))
     return _table(columns["rows"], columns["counts"])
 
 
-def _read_video(files: list[str], _: ClassList | None) -> Table:
+def _read_video(files: list[str], _: ClassList | None) -> LabelTable:
     rows = cached_columns("visdrone-vid", files, partial(_read_files, files, 2))["rows"]
     order, frames, counts = by_frame(files[0], rows[:, 0])
     table = _table(rows[order, 2:], counts)
@@ -67,7 +67,7 @@ def _read_video(files: list[str], _: ClassList | None) -> Table:
     return table
 
 
-def _table(rows: np.ndarray, counts: np.ndarray) -> Table:
+def _table(rows: np.ndarray, counts: np.ndarray) -> LabelTable:
     boxes = rows[:, :4].astype(np.float64)
     for axis in (0, 1):  # in place: there can be millions of rows
         boxes[:, 2 + axis] += rows[:, axis]
@@ -76,7 +76,7 @@ def _table(rows: np.ndarray, counts: np.ndarray) -> Table:
     kinds[(score == 0) | (category == _OTHERS)] = Kind.FLAGGED
     kinds[category == _REGION] = Kind.REGION
     category[category == _OTHERS] = _REGION
-    return Table(Header(list(CLASSES), declared=True), counts, boxes, category - 1, kinds)
+    return LabelTable(TableHeader(list(CLASSES), declared=True), counts, boxes, category - 1, kinds)
 
 
 def _read_files(files: list[str], first: int) -> Columns:

@@ -14,8 +14,8 @@ from xml.etree.ElementTree import Element
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Kind
-from sora_det.datasets.readers.source import Format, Source, whole_folder
-from sora_det.datasets.readers.table import Recorder, Table, cached_table
+from sora_det.datasets.readers.source import Format, LabelSource, whole_folder
+from sora_det.datasets.readers.table import LabelTable, Recorder, cached_table
 from sora_det.datasets.readers.text import read_start
 from sora_det.datasets.readers.xml_files import parse_tree, read_xml, stream_parser
 
@@ -49,7 +49,7 @@ _DIOR_CORNERS = [
 ]
 
 
-def _read_files(paths: list[str]) -> Table:
+def _read_files(paths: list[str]) -> LabelTable:
     recorder = Recorder()
     for path in progress(paths, "Reading annotations", unit="file"):
         root = parse_tree(path)
@@ -137,7 +137,7 @@ def _where(path: str, index: int) -> str:
     return f", line {lines[index] + skipped}"
 
 
-def _edition(source: Source) -> tuple[str, tuple[str, ...]] | None:
+def _edition(source: LabelSource) -> tuple[str, tuple[str, ...]] | None:
     is_dior = os.path.basename(source.path).lower() in ("horizontal bounding boxes", "oriented bounding boxes")
     return ("dior", DIOR_CLASSES) if is_dior or "<database>DIOR<" in read_start(source.files[0]) else None
 

@@ -12,7 +12,7 @@ from sora_det.common.limits import MAX_CLASSES
 from sora_det.datasets.annotations import Polygons, offsets_of
 from sora_det.datasets.readers.layout import rows_beyond
 from sora_det.datasets.readers.source import ClassList, Format
-from sora_det.datasets.readers.table import Header, Table, cached_table
+from sora_det.datasets.readers.table import LabelTable, TableHeader, cached_table
 from sora_det.datasets.readers.text import line_of_row, locate_row, look_like, read_ragged, refuse_rows
 
 _ROW = re.compile(r"[-+\d.eE]+(\s+[-+\d.][-+\d.,eE]*){4,}")
@@ -23,7 +23,7 @@ _FURTHEST = 2
 Refuse = Callable[[np.ndarray, str], None]
 
 
-def _read(files: list[str], class_list: ClassList | None) -> Table:
+def _read(files: list[str], class_list: ClassList | None) -> LabelTable:
     keypoints = bool(class_list and class_list.keypoints)
     table = cached_table("yolo" + "-keypoints" * keypoints, files, partial(_read_files, files, keypoints))
     if class_list:
@@ -32,9 +32,9 @@ def _read(files: list[str], class_list: ClassList | None) -> Table:
     return table
 
 
-def _read_files(files: list[str], keypoints: bool) -> Table:
+def _read_files(files: list[str], keypoints: bool) -> LabelTable:
     values, lengths, counts = read_ragged(files)
-    header, refuse = Header(fractions=True), partial(refuse_rows, files, counts)
+    header, refuse = TableHeader(fractions=True), partial(refuse_rows, files, counts)
     refuse(lengths < 5, _NOT_A_ROW)
     polygons = None
     if (lengths == 5).all():
@@ -63,7 +63,7 @@ def _read_files(files: list[str], keypoints: bool) -> Table:
         np.divide(rows[:, 3 + axis], 2, out=high)
         np.subtract(rows[:, 1 + axis], high, out=low)
         high += rows[:, 1 + axis]
-    return Table(header, counts, boxes, labels, np.zeros(len(rows), np.uint8), polygons=polygons)
+    return LabelTable(header, counts, boxes, labels, np.zeros(len(rows), np.uint8), polygons=polygons)
 
 
 def _has_keypoints(values: np.ndarray, lengths: np.ndarray) -> bool:

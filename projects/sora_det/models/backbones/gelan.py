@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sora_det.models.blocks import ELAN, GCHG, HGBlock, PRepConvBlock
 from sora_det.models.layers import ADown, Conv, upsample
 from sora_det.models.own_parts import registered
-from sora_det.models.scales import Scale, get_scale
+from sora_det.models.scales import ModelScale, get_scale
 
 CHAIN_BLOCKS: dict[str, Callable[[int, int, int], nn.Module]] = {
     "hg": HGBlock,
@@ -82,7 +82,7 @@ class SORABackbone(nn.Module):
         return tuple(self.stages(images)[1:])
 
 
-def yolov9_stages(scale: Scale, deep_block: str, in_channels: int) -> Stages:
+def yolov9_stages(scale: ModelScale, deep_block: str, in_channels: int) -> Stages:
     if deep_block != "elan" and deep_block not in CHAIN_BLOCKS:
         raise ValueError(f"deep_block is {deep_block!r}; choose elan, {', '.join(CHAIN_BLOCKS)}")
     downs: list[nn.Module] = [Conv(in_channels, scale.stem[0], 3, 2), Conv(*scale.stem, 3, 2)]

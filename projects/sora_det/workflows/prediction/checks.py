@@ -21,7 +21,7 @@ from sora_det.outputs.ground import NO_GEOREFERENCE, NO_PLACE_ON_EARTH, Ground
 from sora_det.outputs.results import is_raster
 
 if TYPE_CHECKING:
-    from sora_det.outputs.regions import Area, Polygons
+    from sora_det.outputs.regions import Area, PolygonLayer
 
 _log = logging.getLogger("sora_det")
 
@@ -61,13 +61,13 @@ def check_places(sources: Sequence[Source], formats: Sequence[str], ground: Grou
 
 def read_regions(
     sources: Sequence[Source], ground: Ground, area: str | Path | None, zones: str | Path | None
-) -> tuple[Area | None, Polygons | None]:
+) -> tuple[Area | None, PolygonLayer | None]:
     """The polygons of `--area` and `--zones`. Every source that can be read must be a georeferenced raster."""
     if area is None and zones is None:
         return None, None
-    from sora_det.outputs.regions import Area, Polygons
+    from sora_det.outputs.regions import Area, PolygonLayer
 
-    regions = (None if area is None else Area(area)), (None if zones is None else Polygons(zones))
+    regions = (None if area is None else Area(area)), (None if zones is None else PolygonLayer(zones))
     option = "--zones" if area is None else "--area"
     for source in sources:
         if not ground.is_on_earth(source) and (len(sources) == 1 or source.is_video or _can_be_read(source)):

@@ -22,7 +22,7 @@ from sora_det.workflows.prediction.detection import Search
 from sora_det.workflows.prediction.source_files import SourceFiles, layer_formats
 
 if TYPE_CHECKING:
-    from sora_det.outputs.regions import Polygons
+    from sora_det.outputs.regions import PolygonLayer
 
 REVIEW = "review.html"
 _log = logging.getLogger("sora_det")
@@ -40,7 +40,7 @@ class SharedFiles:
     files: SourceFiles
     ground: Ground
     images: ImageFolder
-    zones: Polygons | None
+    zones: PolygonLayer | None
     problems: list[str]
 
     def write(self, *, stopped: bool = False) -> Summary:
@@ -93,7 +93,7 @@ class SharedFiles:
                 self.images.root,
             )
 
-    def _write_zones(self, zones: Polygons, searched: Sequence[SourceResult]) -> list[ZoneSummary]:
+    def _write_zones(self, zones: PolygonLayer, searched: Sequence[SourceResult]) -> list[ZoneSummary]:
         from sora_det.outputs.layers import write_layer
         from sora_det.outputs.zones import count_zones, zone_layer
 
