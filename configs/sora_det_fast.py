@@ -15,6 +15,12 @@ fit_to_data = dict(
     # A point is placed by eye, a few pixels off at random: its box would mostly teach that noise.
     point_head=dict(assigner=dict(topk=7, beta=2.0), loss=dict(box_gain=2.0, class_gain=2.0, dfl_gain=0.5)),
     full_rate_objects=100_000,
+    # With few labels of classes that the weights know, samples look as in prediction, and little is allowed to move.
+    few_labels=dict(
+        objects=5000,
+        rate=0.0002,
+        crops=dict(side=320, mosaic=0, zoom=(0.85, 1.2), hsv=(0.01, 0.2, 0.2), rarity=0, on_objects=0.6),
+    ),
     cpu_network=dict(
         backbone=dict(widths=(32, 64, 64, 128, 128), depth=1),
         neck=dict(widths=(64, 64, 128, 128), depth=1),

@@ -19,6 +19,7 @@ from sora_det.engine.hooks.backbone import BackboneHook
 from sora_det.engine.hooks.checkpoints import RunFilesHook
 from sora_det.engine.hooks.deploy import DeployHook
 from sora_det.engine.hooks.ema import StepEMAHook
+from sora_det.engine.hooks.frozen_norms import FrozenNormHook
 from sora_det.engine.hooks.reporting import ReportHook
 from sora_det.engine.hooks.schedule import ScheduleHook
 from sora_det.engine.hooks.transfer import TransferHook
@@ -41,7 +42,7 @@ for _registry, _parts in (
     (mmdet.DATASETS, (AerialDataset, AerialTrainingSet)),
     (mmdet.METRICS, (AerialMetric,)),
     (mmdet.HOOKS, (DeployHook, ReportHook, RunFilesHook, ScheduleHook, StepEMAHook)),
-    (mmdet.HOOKS, (BackboneHook, TransferHook)),
+    (mmdet.HOOKS, (BackboneHook, FrozenNormHook, TransferHook)),
     (mmdet.LOOPS, (TrainLoop, DetectorValLoop, DetectorTestLoop)),
     (mmdet.OPTIMIZERS, (Muon,)),
     (mmdet.OPTIM_WRAPPERS, (SummingOptimWrapper, CpuAmpOptimWrapper)),

@@ -92,3 +92,12 @@ def test_on_a_map_nms_is_stricter_unless_the_labels_overlap(tmp_path, half, nms_
     cfg = load_config("sora_det_fast")
     fitting.fit(cfg, {}, lambda: open_dataset(tmp_path).split("train"), torch.device("cpu"))
     assert cfg.model.nms_iou == nms_iou
+
+
+def test_few_labels_of_known_classes_change_the_kernels_and_not_the_statistics(data, tmp_path):
+    start = write_weights(tmp_path / "w.safetensors", ModelSpec(ARCHITECTURE, open_dataset(data).classes))
+    run = train("sora_det_fast", data, work_dir=tmp_path / "run", epochs=2, batch=2, size=96, weights=start)
+    before, after = (load_weights(path).state for path in (start, run / "last.safetensors"))
+    layer = "head.cls.0.0"
+    torch.testing.assert_close(after[f"{layer}.bn.running_mean"], before[f"{layer}.bn.running_mean"])
+    assert not torch.equal(after[f"{layer}.conv.weight"], before[f"{layer}.conv.weight"])

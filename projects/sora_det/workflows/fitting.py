@@ -105,14 +105,17 @@ def recipe_options(
     known = start is not None and _knows(start, split)
     size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
     chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
-    side = size
+    side, few = size, cfg.fit_to_data.get("few_labels")
+    few = few if few and known and objects < few.objects else None
     if crops := cfg.train_dataloader.dataset.get("crops"):
-        side = chosen[SIDE] = crops.side if SIDE in given else scaling.choose_side(split, size, scale, crops.side)
+        least = few.crops.side if few else crops.side
         if scale.gsd:  # seen from straight above, at a scale that prediction will match
             chosen |= dotted(plain(cfg.fit_to_data.get("map_crops", {})), f"{CROPS}.")
-    chosen[BATCH] = given.get(BATCH) or min(
-        all_gather_object(_choose_batch(cfg.train_dataloader.batch_size, side, device))
-    )
+        if few:
+            chosen |= dotted(plain(few.crops), f"{CROPS}.")
+        side = chosen[SIDE] = crops.side if SIDE in given else scaling.choose_side(split, size, scale, least)
+    on_cpu = max(1, cfg.train_dataloader.batch_size // (2 if few else 1))  # as many pixels, in its larger crops
+    chosen[BATCH] = given.get(BATCH) or min(all_gather_object(_choose_batch(on_cpu, side, device)))
     if scale.gsd and split.geometry == "box" and _seldom_overlap(split):
         chosen["model.nms_iou"] = min(cfg.model.nms_iou, _MAP_NMS_IOU)
     if split.geometry == "point":
@@ -120,8 +123,10 @@ def recipe_options(
     if split.windows is not None and objects < _FEW_OBJECTS:
         logger.info("So few labels cannot tell epochs apart, so only the last is validated.")
         chosen["train_cfg.val_interval"] = 10**6
-    if known:  # few labels can only adjust what many have taught
-        share = float(np.clip(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 0.05, 1))
+    if few:
+        chosen |= {RATE: few.rate, "default_hooks.frozen_norms": {"type": "FrozenNormHook"}}
+    elif known:  # fewer labels can only adjust what many have taught
+        share = min(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 1)
         chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")
     narrow = (
         from_scratch and device.type == "cpu" and core_minutes < _NARROW_CORE_MINUTES and not _shapes_network(given)
