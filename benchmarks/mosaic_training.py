@@ -62,7 +62,9 @@ def run_job(folder: str) -> None:
             times.append(time.process_time())
             if len(times) > WARMUP + STEPS:
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-                print(json.dumps([times[0], (times[-1] - times[WARMUP]) / STEPS, peak]))
+                print(
+                    json.dumps([times[0], (times[-1] - times[WARMUP]) / STEPS, peak]), file=sys.__stdout__, flush=True
+                )
                 raise SystemExit
 
     options = {"custom_hooks": [{"type": "StepTimer"}], "model.preprocessing.scale.zoom": 0.5}
