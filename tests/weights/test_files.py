@@ -12,6 +12,7 @@ import torch
 from helpers.training_cases import ARCHITECTURE, narrow_network
 from sora_det import UserError
 from sora_det.cli.main import main
+from sora_det.models.precision import fast_dtype
 from sora_det.weights.files import load_weights, save_weights
 from sora_det.weights.finetune import adopt_weights
 from sora_det.weights.spec import ModelSpec
@@ -39,6 +40,7 @@ def test_info_gives_the_specified_counts_for_the_bundled_weights_and_their_confi
     assert facts["classes"][3] == "car"
 
 
+@pytest.mark.skipif(fast_dtype(torch.device("cpu")) != torch.bfloat16, reason="takes minutes without bfloat16")
 def test_the_bundled_weights_score_as_their_card_says_and_beat_those_they_started_from(real_data, tmp_path, capsys):
     size = "960"
     card = (Path(__file__).parents[2] / "docs" / "model-card.md").read_text()
@@ -64,7 +66,7 @@ def _change(path, spec=SPEC, **tensors):
         (lambda path: path.write_bytes(path.read_bytes()[:-99]), "damaged"),
         (lambda path: safetensors.torch.save_file({"a": torch.zeros(1)}, path), "no SORA-DET model description"),
         (lambda path: torch.save({"state_dict": {}}, path), "not a.* checkpoint"),
-        (lambda path: _change(path, msgspec.structs.replace(SPEC, format_version=2)), "Upgrade"),
+        (lambda path: _change(path, msgspec.structs.replace(SPEC, format_version=99)), "Upgrade"),
         (lambda path: _change(path, msgspec.structs.replace(SPEC, classes=("a",))), r"\(3,.*not \(1,"),
         (lambda path: _change(path, ModelSpec({"backbone": {}}, SPEC.classes)), "cannot be built"),
         (lambda path: _change(path, **{"head.box.0.2.bias": None}), "head.box.0.2.bias is missing"),
