@@ -16,6 +16,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
 from sora_det.geometry.boxes import area, clip, expand_ranges
+from sora_det.media.bands import RGB
 
 if TYPE_CHECKING:
     from sora_det.media.reader import PixelReader
@@ -24,7 +25,6 @@ NO_CLASS = -1
 NAMELESS = "object"
 """The class of shapes that were drawn without one. As a split's only class, it matches any one class."""
 _REGION_NAME = re.compile(r"[\W_]*(ignored?([-_ ]?(region|area|zone)s?)?|do(n'?t|[-_ ]?not)[-_ ]?care)[\W_]*")
-_RGB = ("red", "green", "blue")
 
 
 def marks_region(name: str) -> bool:
@@ -166,7 +166,7 @@ class Split:
         return None if self.gsds is None or np.isnan(self.gsds[index]) else float(self.gsds[index])
 
     def source(
-        self, index: int, bands: Sequence[str] = _RGB, value_range: tuple[float, float] | None = None
+        self, index: int, bands: Sequence[str] = RGB, value_range: tuple[float, float] | None = None
     ) -> PixelReader:
         """One image's pixels, for training and for `Detector`."""
         from sora_det.media.pixels import open_pixels

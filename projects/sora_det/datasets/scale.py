@@ -9,14 +9,13 @@ import numpy as np
 
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.objects import Objects
-from sora_det.geometry.resize import PAD_MULTIPLE, has_camera_aspect
+from sora_det.geometry.resize import MAX_FRAME, PAD_MULTIPLE, has_camera_aspect
 
 LEAST_SIZE = 384
 """Images are not shrunk below this, however large their objects."""
 GREATEST_SIZE = 4096
 MAX_CHIP = 2048
 """A longer image that is no camera frame is a mosaic: no `size` can show it whole."""
-MAX_FRAME = 12_000
 MAX_ENLARGEMENT = 1.5
 PASSES = 1.5
 """Objects are shown larger than their least only while the run still covers the images this often."""

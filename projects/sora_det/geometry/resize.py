@@ -16,6 +16,9 @@ PAD_MULTIPLE = 32
 Shape = tuple[int, int]
 """Height and width in pixels."""
 
+MAX_FRAME = 12_000
+"""A longer image is no camera frame, in training and in prediction alike."""
+
 _CAMERA_ASPECTS = (5 / 4, 4 / 3, 3 / 2, 16 / 9, 256 / 135)
 _OPENCV_BANDS = 4
 

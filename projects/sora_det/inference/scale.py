@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sora_det.geometry.detections import SourceScale
-from sora_det.geometry.resize import Shape, has_camera_aspect
+from sora_det.geometry.resize import MAX_FRAME, Shape, has_camera_aspect
 from sora_det.inference.tiling.grid import Window, plan_windows, windows_at, with_overview
 from sora_det.inference.tiling.windows import WindowReader
 from sora_det.inference.trial import Inferred
@@ -22,7 +22,6 @@ FRAME_SPREAD = 1.6
 """The factor by which the GSDs of camera frames lie around their median: that of the quartiles in VisDrone."""
 SIZE_TOLERANCE = 1.6
 """An image whose long side is within this factor of a typical training image's is taken to be like those."""
-LARGEST_PHOTO = 12_000
 SMALLEST_FRAME = 640
 
 Inference = Callable[[float | None], Inferred | None]
@@ -133,7 +132,7 @@ class ScaleRule:
         whole = _Choice(as_frame, f"a frame, seen whole at {self.long_side} px as in training")
         usual = _Choice(trained.zoom, "taken to have the resolution of the training images")
         ratio = trained.zoom / as_frame  # of its long side to a typical training image's
-        may_be_frame = trained.frames and not source.georeferenced and max(source.shape) <= LARGEST_PHOTO
+        may_be_frame = trained.frames and not source.georeferenced and max(source.shape) <= MAX_FRAME
         if may_be_frame and (infer is None or self._is_ordinary_frame(source.shape, ratio)):
             return whole
         if infer is None or (not trained.frames and ratio <= SIZE_TOLERANCE):
