@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.dataset import open_dataset
 from sora_det.geometry.boxes import to_xywh
 
@@ -23,16 +24,27 @@ def offline_yolo(model: str, folder: Path) -> Any:
     return YOLO(model)
 
 
-def write_yolo(data: Path, folder: Path) -> str:
-    """The training split in the peer's format."""
+def write_yolo(data: Path, folder: Path, oriented: bool = False) -> str:
+    """The training split in the peer's format. An oriented object is written as its four corners."""
     split = open_dataset(data).for_training()[0]
     for name in ("images", "labels"):
         (folder / name).mkdir(parents=True)
     for index, path in enumerate(map(Path, split.paths)):
         (folder / "images" / path.name).symlink_to(path)
-        boxes, labels = split.objects(index)
-        boxes = to_xywh(boxes / np.tile(split.shapes[index, ::-1], 2))
-        boxes[:, :2] += boxes[:, 2:] / 2
+        sides = split.shapes[index, ::-1]
+        if oriented:
+            rows = [row for row in range(*split.offsets[index : index + 2]) if split.kinds[row] == Kind.OBJECT]
+            boxes = np.reshape([_corners(split, row) / sides for row in rows], (-1, 8)).clip(0, 1)
+            labels = split.labels[rows]
+        else:
+            boxes, labels = split.objects(index)
+            boxes = to_xywh(boxes / np.tile(sides, 2))
+            boxes[:, :2] += boxes[:, 2:] / 2
         np.savetxt(folder / "labels" / f"{path.stem}.txt", np.column_stack([labels, boxes]), "%g")
     (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images", "val": "images", "names": [*split.classes]}))
     return str(folder / "data.yaml")
+
+
+def _corners(split: Split, row: int) -> np.ndarray:
+    drawn = split.polygons[row] if split.polygons else ()
+    return drawn if len(drawn) == 4 else split.boxes[row][[[0, 1], [2, 1], [2, 3], [0, 3]]]

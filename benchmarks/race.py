@@ -50,7 +50,7 @@ def train_ours(args: argparse.Namespace, out: Path) -> None:
 
 
 def train_peer(name: str, args: argparse.Namespace, out: Path) -> None:
-    arguments = name, args.data, out, args.minutes, 4 if args.device == "cpu" else 16, args.device
+    arguments = name, args.data, out, args.minutes, 640, 4 if args.device == "cpu" else 16, args.device
     subprocess.run([sys.executable, race_peer.__file__, *map(str, arguments)], check=True)
 
 

@@ -18,10 +18,11 @@ SHARES = (1 / 4, 1 / 2, 1)
 WARMUP_STEPS = 50
 
 
-def train(model: str, data: Path, out: Path, minutes: float, batch: int, device: str) -> None:
+def train(model: str, data: Path, out: Path, minutes: float, size: int, batch: int, device: str) -> None:
     """Leave the averaged weights in `out` at each of `SHARES` of the time, named by the minutes spent."""
     with tempfile.TemporaryDirectory() as folder:
-        labels = write_yolo(data, Path(folder) / "data")  # off the clock: its users have their data in this form
+        # Off the clock: its users have their data in this form.
+        labels = write_yolo(data, Path(folder) / "data", oriented=model.endswith("-obb"))
         start, steps, due = time.monotonic(), 0, list(SHARES)
         yolo = offline_yolo(f"{model}.yaml", Path(folder))
         import torch
@@ -48,6 +49,7 @@ def train(model: str, data: Path, out: Path, minutes: float, batch: int, device:
         yolo.train(
             data=labels,
             epochs=10_000,
+            imgsz=size,
             batch=batch,
             nbs=batch,
             optimizer="AdamW",
@@ -89,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("minutes", type=float)
+    parser.add_argument("size", type=int)
     parser.add_argument("batch", type=int)
     parser.add_argument("device")
     train(**vars(parser.parse_args()))
