@@ -16,7 +16,9 @@ from sora_det.models.backbones.pretrained import TimmBackbone
 from sora_det.models.detectors.network import Network
 from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.heads.dfl import DFLHead
+from sora_det.models.heads.oriented import OrientedDFLHead
 from sora_det.models.losses.assigner import PairListAssigner
+from sora_det.models.losses.oriented import OrientedAssigner, OrientedLoss
 from sora_det.models.losses.task_aligned import TaskAlignedLoss
 from sora_det.models.necks.pgi import PGI
 from sora_det.models.necks.pyramid import SBFPN, YOLOv9Neck
@@ -31,10 +33,16 @@ PARTS: dict[str, type[nn.Module]] = {
     for part in (
         *(SORABackbone, YOLOv9Backbone, TimmBackbone),
         *(SBFPN, YOLOv9Neck, PGI, DFLHead, PairListAssigner, TaskAlignedLoss),
+        *(OrientedDFLHead, OrientedAssigner, OrientedLoss),
     )
 }
 """Our parts by name. `sora_det.registry` puts them into MMDetection's registry."""
 
+_ORIENTED_PARTS = {
+    "DFLHead": "OrientedDFLHead",
+    "PairListAssigner": "OrientedAssigner",
+    "TaskAlignedLoss": "OrientedLoss",
+}
 _PROBE_SIDE = 128
 
 Build = Callable[..., Any]
@@ -75,6 +83,19 @@ def network_kind(architecture: Mapping[str, Any]) -> str:
     return architecture.get("network", "two_stage" if "rpn_head" in architecture else "one_stage")
 
 
+def oriented_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
+    """A one-stage architecture with the oriented head, assigner and loss in place of the upright ones."""
+
+    def convert(part: Mapping[str, Any]) -> dict[str, Any]:
+        return {**part, "type": _ORIENTED_PARTS.get(part["type"], part["type"])}
+
+    head = convert(architecture["bbox_head"])
+    return {
+        **architecture,
+        "bbox_head": head | {key: convert(head[key]) for key in ("assigner", "loss") if key in head},
+    }
+
+
 def build_part(config: Mapping[str, Any], *, trusted: bool = False, **defaults: Any) -> Any:
     """One module, named by `type`. A name that is not ours is looked up in MMDetection's and MMYOLO's registries.
 
@@ -111,9 +132,7 @@ def _one_stage(
 ) -> Network:
     """Each of our parts learns its input widths from the part before it, unless its own entry gives them."""
     head_config = dict(bbox_head)
-    assigner = build(head_config.pop("assigner", {"type": "PairListAssigner"}))
-    criterion = build(head_config.pop("loss", {"type": "TaskAlignedLoss"}))
-
+    assigner_config, loss_config = head_config.pop("assigner", None), head_config.pop("loss", None)
     trunk, pyramid = _features(build, bands, backbone, neck)
     maps = _describe_maps(bands, trunk, pyramid)
     if head_config.get("type") not in PARTS:
@@ -121,10 +140,15 @@ def _one_stage(
     head = build({**head_config, "num_classes": num_classes}, **maps)
     if not isinstance(head, DFLHead):
         raise ValueError(f"bbox_head is a {type(head).__name__}, and must be a DFLHead")
+    assigner = build(assigner_config or {"type": head.default_assigner})
+    criterion = build(loss_config or {"type": head.default_loss})
+    oriented = head.geometry == "oriented"
+    if isinstance(assigner, OrientedAssigner) != oriented or isinstance(criterion, OrientedLoss) != oriented:
+        raise ValueError("an OrientedDFLHead, an OrientedAssigner and an OrientedLoss go only with each other")
     side = side_head = None
     if auxiliary is not None:
         side = build(auxiliary, in_channels=_describe_maps(bands, trunk)["in_channels"], bands=bands)
-        side_head = registered(DFLHead)(num_classes, side.out_channels, side.strides)
+        side_head = registered(OrientedDFLHead if oriented else DFLHead)(num_classes, side.out_channels, side.strides)
     return OneStageNetwork(trunk, pyramid, head, assigner, criterion, side, side_head, auxiliary_weight)
 
 

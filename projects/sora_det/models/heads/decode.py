@@ -15,7 +15,10 @@ MAX_CANDIDATES = 30_000
 
 
 class Candidates(NamedTuple):
-    """float32 `(..., K, 4)` xyxy boxes in input pixels, float32 `(..., K)` scores, best first, and int64 labels."""
+    """float32 boxes in input pixels, float32 `(..., K)` scores, best first, and int64 labels.
+
+    Boxes are `(..., K, 4)` xyxy, or an oriented head's `(..., K, 5)`.
+    """
 
     boxes: Tensor
     scores: Tensor

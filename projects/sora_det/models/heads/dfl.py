@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sora_det.geometry.distributions import expected_boxes
+from sora_det.geometry.decoding import decode_rows
 from sora_det.models.layers import Conv
 
 BINS = 16
@@ -19,7 +19,8 @@ class Predictions(NamedTuple):
     """A head's output for B images and A anchors, ordered by level (finest first), row and column.
 
     Attributes:
-        box_logits: `(B, A, 4 * BINS)`, for the left, top, right and bottom side.
+        box_logits: `(B, A, 4 * BINS)`, for the left, top, right and bottom side. An oriented head adds its angle
+            outputs.
         class_logits: `(B, A, C)`.
         anchors: float32 `(A, 3)`: the cell's centre x and y in pixels, and its stride.
     """
@@ -40,6 +41,9 @@ class DFLHead(nn.Module):
         train_cfg: those detectors pass it on; it must be empty.
     """
 
+    geometry, angle_outputs = "box", 0
+    default_assigner, default_loss = "PairListAssigner", "TaskAlignedLoss"
+
     def __init__(
         self,
         num_classes: int,
@@ -55,16 +59,17 @@ class DFLHead(nn.Module):
         super().__init__()
         if train_cfg:
             raise ValueError("DFLHead takes no train_cfg; set bbox_head.assigner and bbox_head.loss instead")
-        self.loss_configs = assigner or {"type": "PairListAssigner"}, loss or {"type": "TaskAlignedLoss"}
+        self.loss_configs = assigner or {"type": self.default_assigner}, loss or {"type": self.default_loss}
         self.loss_parts: list[Any] = []
         self.test_cfg = test_cfg
         self.num_classes = num_classes
         self.strides = tuple(strides)
         box_width = box_width or max(4 * BINS, in_channels[0] // 4)
         self.class_width = max(in_channels[0], min(num_classes, 100))
-        self.box = nn.ModuleList(
-            _branch(c, box_width, 4 * BINS, [1 - box_prior * (i % BINS) for i in range(4 * BINS)]) for c in in_channels
-        )
+        biases = [1 - box_prior * (i % BINS) for i in range(4 * BINS)] + [0] * self.angle_outputs
+        self.box = nn.ModuleList(_branch(c, box_width, len(biases), biases) for c in in_channels)
+        for branch in self.box:
+            branch[2].weight.data[4 * BINS :] = 0  # type: ignore[index]
         # The prior is five objects per level in a 640 px image.
         self.cls = nn.ModuleList(
             _branch(c, self.class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
@@ -91,9 +96,8 @@ class DFLHead(nn.Module):
 
 
 def decode_boxes(box_logits: Tensor, anchors: Tensor) -> Tensor:
-    """`(..., 4 * BINS)` logits at `(..., 3)` anchors to float32 xyxy boxes in pixels of the network's input."""
-    steps = torch.arange(BINS, device=box_logits.device, dtype=torch.float32)
-    return expected_boxes(box_logits.float().unflatten(-1, (4, BINS)).softmax(-1), steps, anchors, torch)
+    """A head's `box_logits` at `(..., 3)` anchors to float32 boxes in the input's pixels: xyxy, or oriented rows."""
+    return decode_rows(box_logits.float(), anchors, torch)
 
 
 def _branch(in_channels: int, width: int, out_channels: int, bias: float | list[float]) -> nn.Sequential:

@@ -42,7 +42,7 @@ class PairListAssigner(nn.Module):
         total = len(targets.background)
         decoded = None
         if sum(chunk.pairs for chunk in targets.chunks) > total:  # cheaper to decode each anchor once
-            decoded = torch.cat([decode_boxes(logits, predictions.anchors) for logits in predictions.box_logits])
+            decoded = torch.cat([self.decode(logits, predictions.anchors) for logits in predictions.box_logits])
         tables = [self._best_pairs(predictions, decoded, targets, chunk) for chunk in targets.chunks]
         anchors, overlap, alignment, listed = (torch.cat(column) for column in zip(*tables, strict=True))
 
@@ -56,6 +56,18 @@ class PairListAssigner(nn.Module):
         weights = alignment * (overlap * won).amax(1, keepdim=True) / (alignment.amax(1, keepdim=True) + 1e-9)
         return Assignment(anchors, torch.maximum(weights, _first(won) * self.min_weight))
 
+    def decode(self, box_logits: Tensor, anchors: Tensor) -> Tensor:
+        """The predictions, as `overlap` takes them."""
+        return decode_boxes(box_logits, anchors)
+
+    def overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
+        """Up to 1 for a perfect prediction, and below 0 for one that misses its box."""
+        return ciou(predicted, boxes)
+
+    def inside(self, boxes: Tensor, anchors: Tensor, index: Tensor) -> Tensor | None:
+        """Which listed pairs, of `boxes` and the batch's anchors at `index`, may be assigned. None for all."""
+        return None
+
     def _best_pairs(
         self, predictions: Predictions, decoded: Tensor | None, targets: Targets, chunk: Chunk
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -65,10 +77,11 @@ class PairListAssigner(nn.Module):
         box, anchor, real = _list_pairs(cells, chunk.pairs)
         if decoded is None:
             logits = predictions.box_logits.flatten(0, 1).index_select(0, anchor)
-            predicted = decode_boxes(logits, predictions.anchors.index_select(0, anchor % len(predictions.anchors)))
+            predicted = self.decode(logits, predictions.anchors.index_select(0, anchor % len(predictions.anchors)))
         else:
             predicted = decoded.index_select(0, anchor)
-        complete = ciou(predicted, targets.boxes[rows].index_select(0, box))
+        boxes = targets.boxes[rows].index_select(0, box)
+        complete = self.overlap(predicted, boxes)
         overlap = complete.clamp(min=0)
         score = predictions.class_logits.flatten(0, 1)[anchor, targets.labels[rows][box]].float().sigmoid()
         alignment = score.pow(self.alpha) * overlap.pow(self.beta)
@@ -76,11 +89,15 @@ class PairListAssigner(nn.Module):
         # One sort orders the pairs by box and, within a box, best first. Among pairs with no overlap the nearest
         # leads. Unused room sorts last.
         merit = torch.where(complete > 0, _sortable(alignment), -_sortable(complete.abs()))
+        inside = self.inside(boxes, predictions.anchors, anchor)
+        if inside is not None:
+            merit = torch.where(inside, merit, -(2**32))
         order = (torch.where(real, box, len(cells)) * 2**33 - merit).argsort(stable=True)
         counts = cells[..., 3].sum(1, keepdim=True)
         ranks = torch.arange(self.topk, device=counts.device)
         best = order[(counts.cumsum(0) - counts + ranks).clamp(max=chunk.pairs - 1)]
-        return anchor[best], overlap[best], alignment[best], ranks < counts
+        listed = ranks < counts if inside is None else (ranks < counts) & inside[best]
+        return anchor[best], overlap[best], alignment[best], listed
 
 
 def _list_pairs(cells: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sora_det.geometry.decoding import encode_rows
+
 MAX_PAIRS = 1 << 20
 """How many (box, anchor) pairs the assigner holds at once. This bounds its memory."""
 
@@ -20,6 +22,7 @@ MAX_PAIRS = 1 << 20
 class GroundTruth(NamedTuple):
     """One image's float32 `(N, 4)` boxes, int64 `(N,)` labels and `(M, 4)` ignored regions, xyxy in input pixels.
 
+    For an oriented head the boxes are `(N, 5)`: centre, width, height and angle.
     `known` is bool `(C,)`, the classes that it was labelled for; None for all. A batch has it throughout or not at all.
     """
 
@@ -41,7 +44,7 @@ class Targets(NamedTuple):
     """The N boxes of B images, for a head with L levels and A anchors. Padding boxes have no cells.
 
     Attributes:
-        boxes: float32 `(N, 4)`.
+        boxes: float32 `(N, 4)`, or `(N, 5)` if they are oriented.
         labels: int64 `(N,)`.
         cells: int64 `(N, L, 4)`. Each box's candidates on each level: the index of the first among the batch's
             B * A anchors, the level's row length, the rectangle's row length, and the number of cells.
@@ -83,15 +86,15 @@ def make_targets(
     grids = np.array([[-(-shape[1] // stride), -(-shape[0] // stride)] for stride in strides])
     level_starts = np.concatenate([[0], np.cumsum(grids.prod(1))])
     # One padding box keeps a batch without objects on the ordinary path.
-    boxes = np.concatenate(
-        [*(ground_truth.boxes for ground_truth in ground_truths), np.zeros((1, 4))], dtype=np.float32
-    )
+    padding = np.zeros((1, ground_truths[0].boxes.shape[1]))
+    boxes = np.concatenate([*(ground_truth.boxes for ground_truth in ground_truths), padding], dtype=np.float32)
     labels = np.concatenate([*(ground_truth.labels for ground_truth in ground_truths), [0]], dtype=np.int64)
     images = np.repeat(
         [*range(len(ground_truths)), 0], [*(len(ground_truth.boxes) for ground_truth in ground_truths), 1]
     )
 
-    first, sides = _rectangles(boxes, strides, grids)
+    # A head can describe an oriented box only from inside its moment box. The assigner drops the cells beside it.
+    first, sides = _rectangles(boxes if boxes.shape[1] == 4 else encode_rows(boxes, np)[0], strides, grids)
     sides[-1] = 0
     row_lengths = np.broadcast_to(grids[:, 0], first.shape[:2])
     origins = images[:, None] * level_starts[-1] + level_starts[:-1] + first[..., 1] * row_lengths + first[..., 0]

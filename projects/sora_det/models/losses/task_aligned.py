@@ -35,23 +35,31 @@ class TaskAlignedLoss(nn.Module):
 
         box_logits = predictions.box_logits.flatten(0, 1).index_select(0, index).float()
         anchors = predictions.anchors.index_select(0, index % per_image)
-        box_loss = ((1 - ciou(decode_boxes(box_logits, anchors), boxes)) * weights).sum()
+        terms = self.box_terms(box_logits, anchors, boxes, weights)
+        terms = {"loss_box": terms.pop("loss_box"), "loss_cls": (class_loss, self.class_gain), **terms}
+        scale = batch / weights.sum().clamp(min=1)
+        return {name: total * scale * gain for name, (total, gain) in terms.items()}
 
-        # Each side's target is shared between its two nearest bins, by nearness.
+    def box_terms(
+        self, box_logits: Tensor, anchors: Tensor, boxes: Tensor, weights: Tensor
+    ) -> dict[str, tuple[Tensor, float]]:
+        """Each term's weighted sum over the positives, and its gain."""
+        return {
+            "loss_box": (((1 - ciou(decode_boxes(box_logits, anchors), boxes)) * weights).sum(), self.box_gain),
+            "loss_dfl": (self.dfl(box_logits, anchors, boxes, weights), self.dfl_gain),
+        }
+
+    @staticmethod
+    def dfl(box_logits: Tensor, anchors: Tensor, boxes: Tensor, weights: Tensor) -> Tensor:
+        """Distribution focal loss: each side's target is shared between its two nearest bins, by nearness."""
         sides = torch.cat([anchors[:, :2] - boxes[:, :2], boxes[:, 2:] - anchors[:, :2]], 1) / anchors[:, 2:]
         bins = torch.arange(BINS, device=sides.device)
         shares = (1 - (sides.clamp(0, BINS - 1.01)[..., None] - bins).abs()).clamp(min=0)
-        dfl_loss = -((box_logits.unflatten(1, (4, BINS)).log_softmax(2) * shares).sum((1, 2)) * weights).sum() / 4
-
-        scale = batch / weights.sum().clamp(min=1)
-        return {
-            "loss_box": box_loss * scale * self.box_gain,
-            "loss_cls": class_loss * scale * self.class_gain,
-            "loss_dfl": dfl_loss * scale * self.dfl_gain,
-        }
+        return -((box_logits.unflatten(1, (4, BINS)).log_softmax(2) * shares).sum((1, 2)) * weights).sum() / 4
 
 
 def unassigned_share(targets: Targets, assignment: Assignment) -> Tensor:
     """The fraction of the boxes that have no positive anchor."""
-    real = (targets.boxes[:, 2:] > targets.boxes[:, :2]).all(1)
+    boxes = targets.boxes
+    real = (boxes[:, 2:4] > (boxes[:, :2] if boxes.shape[1] == 4 else 0)).all(1)
     return (real & (assignment.weights.sum(1) == 0)).sum() / real.sum().clamp(min=1)
