@@ -5,10 +5,11 @@ from __future__ import annotations
 import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors
 import safetensors.torch
 import torch
@@ -21,11 +22,15 @@ from sora_det.common.limits import MAX_CLASSES, MAX_INFLATION, MAX_TENSORS, MAX_
 from sora_det.common.reading import open_file
 from sora_det.models.build import build_network
 from sora_det.models.detectors.network import Network
+from sora_det.weights.quantisation import INT8_PREFIX
+from sora_det.weights.skipping import GATE_PREFIX
 from sora_det.weights.spec import SPEC_KEY, ModelSpec, weights_path
 from sora_det.weights.zoo import ZOO
 
 NETWORK_PREFIX = "network."
 """What a checkpoint puts before the names in a weights file."""
+SHORTCUTS = {"int8": INT8_PREFIX, "skipping": GATE_PREFIX}
+"""Each shortcut's field of `ModelSpec`, and what begins the names of its tensors."""
 
 _NUMBER_TYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -36,11 +41,23 @@ _USE_OURS = "Give the best.safetensors, last.safetensors or last.pth that `sora-
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """An unfused network's tensors, its description, and the file that they came from."""
+    """An unfused network's tensors, its description, and the file that they came from.
+
+    Attributes:
+        extras: the tensors of the `SHORTCUTS`, under their names in the file. They hold for this very `state`, so
+            nothing that trains takes them over.
+    """
 
     spec: ModelSpec
     state: Mapping[str, Tensor]
     path: Path
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def without(self, *shortcuts: str) -> Weights:
+        """These weights as they were before the named `SHORTCUTS` were calibrated."""
+        prefixes = tuple(SHORTCUTS[name] for name in shortcuts)
+        extras = {name: value for name, value in self.extras.items() if not name.startswith(prefixes)}
+        return replace(self, spec=msgspec.structs.replace(self.spec, **dict.fromkeys(shortcuts)), extras=extras)
 
     def build(self) -> Network:
         """The network, unfused, in float32 on the CPU."""
@@ -85,7 +102,13 @@ def load_weights(path: str | Path | None = None) -> Weights:
     spec = ModelSpec.from_json(description, path)
     if len(spec.classes) > MAX_CLASSES:
         raise UserError(f"{path}: has too many classes: the limit is {MAX_CLASSES:,}. {_USE_OURS}")
-    return Weights(spec, state, path)
+    extras = {name: state.pop(name) for name in list(state) if is_extra(name)}
+    return Weights(spec, state, path, extras)
+
+
+def is_extra(name: str) -> bool:
+    """Whether a tensor of a weights file is a shortcut's, and not the network's."""
+    return name.startswith(tuple(SHORTCUTS.values()))
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -11,6 +11,8 @@ import msgspec
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_RASTER_SIDE, MAX_SIZE
 from sora_det.media.bands import RGB
+from sora_det.weights.quantisation import Quantisation
+from sora_det.weights.skipping import Skipping
 from sora_det.weights.zoo import DEFAULT, ZOO, zoo_file
 
 FORMAT_VERSION = 2
@@ -97,6 +99,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
         thresholds: each class's score threshold, chosen on validation.
         geometry: what an object is. A point is the centre of the network's box.
         count_calibration: for each class, what `count_interval` needs; None for one with too few validation objects.
+        int8, skipping: what `sora-det calibrate` found of each shortcut; None if it has not tried it.
     """
 
     architecture: dict[str, Any]
@@ -108,8 +111,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     format_version: int = FORMAT_VERSION
     trained_on: str | None = None
     thresholds: tuple[Share, ...] | None = None
-    geometry: Literal["box", "point"] = "box"
+    geometry: Literal["box", "point", "oriented"] = "box"
     count_calibration: tuple[tuple[Positive, Positive, Positive] | None, ...] | None = None
+    int8: Quantisation | None = None
+    skipping: Skipping | None = None
 
     def __post_init__(self) -> None:
         for name in ("thresholds", "count_calibration"):

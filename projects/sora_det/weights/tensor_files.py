@@ -21,6 +21,7 @@ from sora_det.weights.files import (
     check_file,
     check_state,
     is_archive,
+    is_extra,
     is_plain,
     read_safetensors,
 )
@@ -61,7 +62,7 @@ def read_tensors(path: Path) -> NamedTensors:
         state = {
             name.removeprefix("module.").removeprefix(NETWORK_PREFIX): value
             for name, value in content.items()
-            if is_plain(value)
+            if is_plain(value) and not (SPEC_KEY in notes and is_extra(name))
         }
     except UserError:
         raise
