@@ -10,7 +10,7 @@ def scattered(seed, count=200):
     return np.hstack([centres - halves, centres + halves]), random.integers(2, size=count)
 
 
-@pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.parametrize("name", ["box", "point"])
 @pytest.mark.parametrize("seed", range(3))
 def test_nms_equals_the_plain_greedy_loop_and_ignores_shifts_zooms_and_mirrors(name, seed):
     kind, (rows, labels), kept = GEOMETRIES[name], scattered(seed), []

@@ -34,11 +34,12 @@ class Detections:
     """N objects in one image. Detectors list them best first.
 
     Attributes:
-        boxes: float `(N, 4)`, xyxy, in pixels of the upright image.
+        boxes: float `(N, 4)`, xyxy, in pixels of the upright image. Oriented boxes are `(N, 5)`: centre x, centre y,
+            width, height, and the angle of the width's side in radians, clockwise on the image.
         scores: float `(N,)`, from 0 to 1.
         labels: int64 `(N,)`, indices into `classes`.
         classes: every class name that the detector knows.
-        geometry: "box", or "point" if an object is only its box's centre.
+        geometry: "box", "oriented", or "point" if an object is only its box's centre.
         scale: the scale at which the image was searched; None unless a `Detector` gave these.
     """
 
@@ -51,7 +52,8 @@ class Detections:
 
     @classmethod
     def empty(cls, classes: tuple[str, ...], geometry: GeometryName = "box") -> Detections:
-        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int64), classes, geometry)
+        boxes = np.zeros((0, GEOMETRIES[geometry].columns), np.float32)
+        return cls(boxes, np.zeros(0, np.float32), np.zeros(0, np.int64), classes, geometry)
 
     @property
     def names(self) -> list[str]:
@@ -68,6 +70,16 @@ class Detections:
         """float `(N, 2)`: x and y of each point, or of each box's centre."""
         return self.kind.centres(self.boxes)
 
+    @property
+    def bounds(self) -> np.ndarray:
+        """float `(N, 4)`, xyxy: the upright box around each object, whatever the geometry."""
+        return self.kind.bounds(self.boxes)
+
+    @property
+    def polygons(self) -> np.ndarray:
+        """float `(N, 4, 2)`: x and y of each box's corners, clockwise on the image."""
+        return self.kind.corners(self.boxes)
+
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -81,11 +93,12 @@ class Detections:
             import supervision
         except ImportError as error:
             raise UserError("to_supervision needs supervision. Install it with: pip install supervision") from error
+        outlines = {"xyxyxyxy": self.polygons.astype(np.float32)} if self.geometry == "oriented" else {}
         return supervision.Detections(
-            np.array(self.kind.bounds(self.boxes), np.float32),
+            np.array(self.bounds, np.float32),
             confidence=self.scores.astype(np.float32),
             class_id=self.labels.astype(int),
-            data={"class_name": np.array(self.names, str)},
+            data={"class_name": np.array(self.names, str), **outlines},
         )
 
 
@@ -93,9 +106,9 @@ def best_first(detections: Detections) -> Detections:
     return detections[np.argsort(-detections.scores, kind="stable")]
 
 
-def concatenate(parts: Sequence[Detections], classes: tuple[str, ...]) -> Detections:
-    """The objects of all parts, with the geometry and scale of the first."""
-    empty = Detections.empty(classes)
+def concatenate(parts: Sequence[Detections], classes: tuple[str, ...], geometry: GeometryName = "box") -> Detections:
+    """The objects of all parts, with the geometry and scale of the first. `geometry` serves if there is none."""
+    empty = Detections.empty(classes, parts[0].geometry if parts else geometry)
     boxes, scores, labels = (
         np.concatenate([getattr(part, name) for part in (empty, *parts)]) for name in ("boxes", "scores", "labels")
     )
@@ -104,6 +117,8 @@ def concatenate(parts: Sequence[Detections], classes: tuple[str, ...]) -> Detect
 
 def suppress(detections: Detections, max_overlap: float, limit: int | None = None) -> Detections:
     """Class-wise NMS of detections that come best first."""
+    if max_overlap >= 1:
+        return detections[:limit]
     return detections[detections.kind.nms(detections.boxes, detections.labels, max_overlap, limit)]
 
 

@@ -1,4 +1,4 @@
-"""Upright boxes and points behind one interface, which NMS, TTA, fusion and tiling work through.
+"""Upright boxes, oriented boxes and points behind one interface, which NMS, TTA, fusion and tiling work through.
 
 Objects are the rows of a float array whose columns only their `Geometry` interprets.
 """
@@ -10,14 +10,18 @@ from typing import Literal
 
 import numpy as np
 
-from sora_det.geometry import boxes
+from sora_det.geometry import boxes, oriented
 from sora_det.geometry.nms import Pairs, nms, overlapping_pairs
+from sora_det.geometry.oriented_nms import OrientedSearch
 
-GeometryName = Literal["box", "point"]
+GeometryName = Literal["box", "point", "oriented"]
 
 
 class Geometry(ABC):
     """The operations on one kind of object. The defaults suit rows of xyxy; a kind with other rows replaces them."""
+
+    columns = 4
+    """The length of a row."""
 
     @abstractmethod
     def overlap(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -34,6 +38,10 @@ class Geometry(ABC):
     def bounds(self, rows: np.ndarray) -> np.ndarray:
         """`(N, 4)`, xyxy. Objects whose bounds lie apart do not overlap."""
         return rows
+
+    def corners(self, rows: np.ndarray) -> np.ndarray:
+        """`(N, 4, 2)`: x and y of each box's corners, clockwise on the image."""
+        return rows[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
     def centres(self, rows: np.ndarray) -> np.ndarray:
         """`(N, 2)`, x and y."""
@@ -107,4 +115,57 @@ class Points(Geometry):
         return np.zeros(np.broadcast_shapes(a.shape, b.shape)[:-1])
 
 
-GEOMETRIES: dict[GeometryName, Geometry] = {"box": UprightBoxes(), "point": Points()}
+class OrientedBoxes(Geometry):
+    """Rows of centre x, centre y, width, height and angle, as in `geometry.oriented`, compared by exact IoU."""
+
+    columns = 5
+
+    def overlap(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return oriented.iou(a, b)
+
+    def clip(self, rows: np.ndarray, width: float, height: float) -> np.ndarray:
+        """Boxes may reach over the edge, as their labels do. One whose centre is outside shrinks to what is visible."""
+        outside = ((rows[:, :2] < 0) | (rows[:, :2] > (width, height))).any(1)
+        clipped = rows.copy()
+        clipped[outside] = oriented.clip(rows[outside], np.array([0, 0, width, height]))
+        return oriented.canonical(clipped)
+
+    def coverage(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return oriented.intersection(a, b) / np.maximum(np.minimum(oriented.area(a), oriented.area(b)), 1e-12)
+
+    def bounds(self, rows: np.ndarray) -> np.ndarray:
+        return oriented.bounds(rows)
+
+    def corners(self, rows: np.ndarray) -> np.ndarray:
+        return oriented.corners(rows)
+
+    def centres(self, rows: np.ndarray) -> np.ndarray:
+        return rows[..., :2]
+
+    def sides(self, rows: np.ndarray) -> np.ndarray:
+        return np.sqrt(oriented.area(rows))
+
+    def scale(self, rows: np.ndarray, x: float, y: float) -> np.ndarray:
+        return oriented.scale(rows, x, y)
+
+    def shift(self, rows: np.ndarray, x: float, y: float) -> np.ndarray:
+        return rows + np.array([x, y, 0, 0, 0], np.float64)
+
+    def mirror(self, rows: np.ndarray, width: float) -> np.ndarray:
+        return oriented.canonical(np.column_stack([width - rows[:, 0], rows[:, 1:4], -rows[:, 4]]))
+
+    def mean(self, rows: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        """The boxes of a group are first described alike, so the mean is the same for any of their descriptions."""
+        alike = oriented.aligned(rows, oriented.mean_angles(rows[:, 4], weights, groups, count)[groups])
+        return oriented.canonical(super().mean(alike, weights, groups, count))
+
+    def pairs(self, rows: np.ndarray, labels: np.ndarray, min_overlap: float = 0.0) -> Pairs:
+        if min_overlap <= 0:  # no bound on the distance of centres
+            return super().pairs(rows, labels, min_overlap)
+        return OrientedSearch(rows, labels, min_overlap).pairs()
+
+    def nms(self, rows: np.ndarray, labels: np.ndarray, max_overlap: float, limit: int | None = None) -> np.ndarray:
+        return OrientedSearch(rows, labels, max_overlap).nms(limit)
+
+
+GEOMETRIES: dict[GeometryName, Geometry] = {"box": UprightBoxes(), "point": Points(), "oriented": OrientedBoxes()}

@@ -1,0 +1,169 @@
+"""Arithmetic on oriented boxes.
+
+A box is a row of five: centre x, centre y, width, height, and the angle of the width's side in radians, clockwise on
+the image (y down). Swapping the sides and adding a quarter turn describes the same box. Every function takes any
+description; `canonical` picks one.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sora_det.geometry.polygons import ROUNDING, pairwise
+
+_QUARTER = np.pi / 2
+_ALONG = np.array([-0.5, 0.5, 0.5, -0.5])
+_ACROSS = np.array([-0.5, -0.5, 0.5, 0.5])
+_NEXT = [1, 2, 3, 0]
+
+
+def from_xyxy(boxes: np.ndarray) -> np.ndarray:
+    """`(..., 4)` upright boxes as `(..., 5)` rows with an angle of 0."""
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return np.concatenate([(low + high) / 2, high - low, np.zeros_like(low[..., :1])], -1)
+
+
+def from_polygons(polygons: np.ndarray) -> np.ndarray:
+    """float64 `(N, 5)`, canonical: the rectangle of least area around each of `(N, K, 2)` points, in any order.
+
+    One of its sides runs through two of the points. Every two are tried, so K should be small.
+    """
+    points = np.asarray(polygons, np.float64)
+    best = np.zeros((len(points), 5))
+    least = np.full(len(points), np.inf)
+    for first, second in zip(*np.triu_indices(points.shape[1], 1), strict=True):
+        x, y = (points[:, second] - points[:, first]).T
+        rows = enclosing(points, np.arctan2(y, x))
+        better = ~(area(rows) >= least)
+        best[better], least[better] = rows[better], area(rows)[better]
+    return canonical(best)
+
+
+def enclosing(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """float64 `(N, 5)`: the least box at each of N angles around each of `(N, K, 2)` points."""
+    origin = points[:, 0].astype(np.float64)
+    along, across = _turned(*(points - origin[:, None]).T, -angles)
+    (left, right), (top, bottom) = ((values.min(0), values.max(0)) for values in (along, across))
+    x, y = _turned((left + right) / 2, (top + bottom) / 2, angles)
+    return np.stack([origin[:, 0] + x, origin[:, 1] + y, right - left, bottom - top, angles], 1)
+
+
+def canonical(rows: np.ndarray) -> np.ndarray:
+    """The same boxes with the long side as width, and an angle from -pi/2 up to pi/2."""
+    x, y, width, height, angle = np.moveaxis(rows, -1, 0)
+    angle = np.where(height > width, angle + _QUARTER, angle)
+    angle = angle - np.pi * np.floor(angle / np.pi + 0.5)
+    return np.stack([x, y, np.maximum(width, height), np.minimum(width, height), angle], -1)
+
+
+def corners(rows: np.ndarray) -> np.ndarray:
+    """float64 `(..., 4, 2)`, clockwise on the image. At an angle of 0 the first is the top left."""
+    x, y, width, height, angle = np.moveaxis(rows.astype(np.float64), -1, 0)[..., None]
+    right, down = _turned(_ALONG * width, _ACROSS * height, angle)
+    return np.stack([x + right, y + down], -1)
+
+
+def bounds(rows: np.ndarray) -> np.ndarray:
+    """`(..., 4)`, xyxy."""
+    cos, sin = np.abs(np.cos(rows[..., 4:])), np.abs(np.sin(rows[..., 4:]))
+    reach = (rows[..., 2:4] * cos + rows[..., 3:1:-1] * sin) / 2
+    return np.concatenate([rows[..., :2] - reach, rows[..., :2] + reach], -1)
+
+
+def area(rows: np.ndarray) -> np.ndarray:
+    """float64 areas; 0 for a box with a negative side."""
+    return np.maximum(rows[..., 2], 0).astype(np.float64) * np.maximum(rows[..., 3], 0)
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """float64 shared area of `a` and `b`, which broadcast. Several times as fast as for general polygons."""
+    return pairwise(_intersection, a, b, item_axes=1)
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union, broadcasting like `intersection`; 0 where both boxes are empty."""
+    shared = intersection(a, b)
+    return shared / np.maximum(area(a) + area(b) - shared, 1e-12)
+
+
+def scale(rows: np.ndarray, x: float, y: float) -> np.ndarray:
+    """Canonical boxes in an image stretched by these factors.
+
+    Unequal factors make a parallelogram. The box keeps its centre, its area, and the midline along its length.
+    """
+    centre_x, centre_y, length, width, angle = np.moveaxis(canonical(rows), -1, 0)
+    right, down = np.cos(angle) * x, np.sin(angle) * y
+    stretch = np.hypot(right, down)
+    scaled = [centre_x * x, centre_y * y, length * stretch, width * (x * y) / stretch, np.arctan2(down, right)]
+    return canonical(np.stack(scaled, -1)).astype(rows.dtype)
+
+
+def clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """The least box, at the same angle, around the part of each of `(N, 5)` boxes that lies in its xyxy frame.
+
+    `frames` is `(4,)` or `(N, 4)`, and may be infinite. A box that only has a corner outside stays as it is, as the
+    object in it may well be whole. One that lies outside becomes an empty box on the frame's edge.
+    """
+    frames, extents = np.broadcast_to(frames, (len(rows), 4)), bounds(rows)
+    crossing = np.flatnonzero(((extents[:, :2] < frames[:, :2]) | (extents[:, 2:] > frames[:, 2:])).any(1))
+    clipped = rows.copy()
+    if len(crossing):
+        clipped[crossing] = _clip(rows[crossing].astype(np.float64), frames[crossing])
+    return clipped
+
+
+def aligned(rows: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """The description of each of `(N, 5)` boxes whose angle is nearest to the one given."""
+    turns = np.round((rows[:, 4] - angles) / _QUARTER)
+    sides = np.where(turns[:, None] % 2 == 1, rows[:, 3:1:-1], rows[:, 2:4])
+    return np.column_stack([rows[:, :2], sides, rows[:, 4] - turns * _QUARTER])
+
+
+def mean_angles(angles: np.ndarray, weights: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """`(count,)`: each group's weighted circular mean, where angles a quarter turn apart are equal."""
+    sin, cos = (np.bincount(groups, weights * wave(4 * angles.astype(np.float64)), count) for wave in (np.sin, np.cos))
+    return np.arctan2(sin, cos) / 4
+
+
+def _turned(x: np.ndarray, y: np.ndarray, angle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    cos, sin = np.cos(angle), np.sin(angle)
+    return x * cos - y * sin, x * sin + y * cos
+
+
+def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of `(5, N)` boxes. Along `a`'s axes, it is the integral of y dx around `b`, with x and y clamped to `a`."""
+    (a_width, a_height), (b_width, b_height) = np.maximum(a[2:4], 0), np.maximum(b[2:4], 0)
+    right, bottom = a_width / 2, a_height / 2
+    centre_x, centre_y = _turned(b[0] - a[0], b[1] - a[1], -a[4])
+    x, y = _turned(_ALONG[:, None] * b_width, _ACROSS[:, None] * b_height, b[4] - a[4])
+    x, y = x + centre_x, y + centre_y
+    run = x[_NEXT] - x
+    slope = (y[_NEXT] - y) / (run + (run == 0))
+    start = np.minimum(np.maximum(x, -right), right)
+    stop = start[_NEXT]
+    first, last = y + (start - x) * slope, y + (stop - x) * slope
+    low, high = np.minimum(first, last), np.maximum(first, last)
+    # The edge's mean clamped y, from the shares of it that pass above `a`, below it, and through it.
+    rise = high - low + 1e-100
+    above, below = ((beyond / rise).clip(0, 1) for beyond in (-bottom - low, high - bottom))
+    through = (np.minimum(np.maximum(low, -bottom), bottom) + np.minimum(np.maximum(high, -bottom), bottom)) / 2
+    mean = (below - above) * bottom + (1 - above - below) * through
+    shared = np.minimum(((start - stop) * mean).sum(0), np.minimum(a_width * a_height, b_width * b_height))
+    return np.where(shared > ROUNDING * (a_width + a_height) ** 2, shared, 0)
+
+
+def _clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """The visible part's corners are the ends of the box's edges in the frame, and the frame's corners in it."""
+    starts = corners(rows)
+    steps = starts[:, _NEXT] - starts
+    low, high = np.maximum(frames[:, None, :2], -1e30), np.minimum(frames[:, None, 2:], 1e30)
+    to_low, to_high = ((limit - starts) / np.where(steps == 0, 1e-100, steps) for limit in (low, high))
+    enter, leave = np.minimum(to_low, to_high).max(2).clip(0, 2), np.maximum(to_low, to_high).min(2).clip(-1, 1)
+    frame_corners = np.where(np.stack([_ALONG, _ACROSS], 1) < 0, low, high)
+    along, across = _turned(*(frame_corners - rows[:, None, :2]).T, -rows[:, 4])
+    inside = (np.abs(along) <= rows[:, 2] / 2) & (np.abs(across) <= rows[:, 3] / 2)
+    points = np.concatenate([starts + enter[..., None] * steps, starts + leave[..., None] * steps, frame_corners], 1)
+    visible = np.concatenate([enter <= leave, enter <= leave, inside.T], 1)
+    any_visible = points[np.arange(len(rows)), visible.argmax(1)]
+    stand_in = np.where(visible.any(1)[:, None], any_visible, rows[:, :2].clip(low[:, 0], high[:, 0]))
+    return enclosing(np.where(visible[..., None], points, stand_in[:, None]), rows[:, 4])
