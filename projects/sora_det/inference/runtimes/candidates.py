@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sora_det.geometry.decoding import decode_rows
 from sora_det.geometry.detections import Detections
-from sora_det.geometry.distributions import expected_boxes
+from sora_det.geometry.kinds import OrientedBoxes
 
 BoxesAt = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""From N ascending anchor indices to their float32 `(N, 4 * BINS)` box logits and `(N, 3)` anchors."""
+"""From N ascending anchor indices to the box branch's N float32 rows of outputs, and `(N, 3)` anchors."""
 
 
 def select_candidates(
@@ -24,14 +25,15 @@ def select_candidates(
     picked = best_above(class_logits.ravel(), min_logit, limit)
     anchor_indices, labels = np.divmod(picked, len(classes))
     distinct, places = np.unique(anchor_indices, return_inverse=True)
-    box_logits, anchors = boxes_at(distinct)
-    # With the bins first, each of the softmax's reductions is over whole rows, which NumPy is fast at.
-    bins = np.moveaxis(box_logits.reshape(len(distinct), 4, box_logits.shape[1] // 4), 2, 0).copy()
-    weights = np.exp(bins - bins.max(0))
-    probabilities = np.moveaxis(weights / weights.sum(0), 0, 2)
-    boxes = expected_boxes(probabilities, np.arange(len(bins), dtype=np.float32), anchors, np)
+    boxes = decode_rows(*boxes_at(distinct), np)
     scores = 1 / (1 + np.exp(-class_logits.ravel()[picked].clip(min=-80)))
-    return Detections(boxes[places], scores, labels, classes)
+    return as_detections(boxes[places], scores, labels, classes)
+
+
+def as_detections(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> Detections:
+    """A network's columns. Boxes of five numbers are oriented."""
+    oriented = boxes.shape[1] == OrientedBoxes.columns
+    return Detections(boxes, scores, labels.astype(np.int64, copy=False), classes, "oriented" if oriented else "box")
 
 
 def best_above(values: np.ndarray, floor: float, limit: int | None) -> np.ndarray:

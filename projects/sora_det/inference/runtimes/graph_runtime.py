@@ -18,8 +18,9 @@ import psutil
 
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
+from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.geometry.resize import Shape, to_canvas
-from sora_det.inference.runtimes.candidates import select_candidates
+from sora_det.inference.runtimes.candidates import as_detections, select_candidates
 from sora_det.inference.runtimes.letterbox import Letterbox
 from sora_det.weights.exports import Export
 
@@ -60,6 +61,8 @@ class GraphRuntime(ABC):
                 outputs = run(to_canvas(images, shape))
                 read = from_logits if self._details.one_stage else _from_candidates
                 results = [read(outputs, image, min_score, limit, self.spec.classes) for image in range(len(images))]
+            if any(each.boxes.shape[1] != GEOMETRIES[self.spec.geometry].columns for each in results):
+                raise ValueError(f"its boxes are not of the geometry that it names, {self.spec.geometry!r}")
         except (UserError, MemoryError):
             raise
         except Exception as error:  # a damaged graph raises nearly any kind
@@ -89,9 +92,9 @@ def from_logits(
 def from_rows(columns: Sequence[np.ndarray], classes: tuple[str, ...]) -> Detections:
     """One image's boxes, scores and labels from a graph, without the spare rows."""
     boxes, scores, labels = columns
-    if boxes.shape != (len(scores), 4) or not 0 <= labels.min() <= labels.max() < len(classes):
+    if boxes.shape[:-1] != scores.shape or not 0 <= labels.min() <= labels.max() < len(classes):
         raise ValueError(f"its output is not boxes of {len(classes)} classes")
-    return Detections(boxes, scores, labels.astype(np.int64), classes)[scores != 0]
+    return as_detections(boxes, scores, labels, classes)[scores != 0]
 
 
 def last_line(error: Exception) -> str:
