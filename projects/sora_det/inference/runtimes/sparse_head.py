@@ -18,6 +18,7 @@ from sora_det.inference.runtimes.candidates import select_candidates
 from sora_det.models.detectors.network import Network
 from sora_det.models.detectors.one_stage import OneStageNetwork
 from sora_det.models.heads.dfl import DFLHead
+from sora_det.models.heads.oriented import OrientedDFLHead
 
 # Cells are multiplied this many at a time: two kernels then serve every image, and their input stays in the cache.
 _CHUNK, _SMALL_CHUNK = 256, 32
@@ -39,7 +40,7 @@ class SparseHeadNetwork:
     @staticmethod
     def fits(network: Network) -> bool:
         """A subclass may compute anything, so only the very classes do."""
-        return type(network) is OneStageNetwork and type(network.head) is DFLHead
+        return type(network) is OneStageNetwork and type(network.head) in (DFLHead, OrientedDFLHead)
 
     def candidates(
         self, images: Tensor, min_score: float, limit: int | None, classes: tuple[str, ...]

@@ -11,19 +11,26 @@ import math
 import cv2
 import numpy as np
 
-from sora_det.geometry.boxes import area
+from sora_det.geometry.boxes import area, clip, from_xywh
 from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE, Shape
 
-MARGIN = 24
-"""The least context around an open cell, in pixels."""
+
+def open_boxes(is_open: np.ndarray) -> np.ndarray:
+    """The bounds, in cells, of each group of touching cells of a bool map."""
+    return from_xywh(cv2.connectedComponentsWithStats(is_open.astype(np.uint8))[2][1:, :4].astype(np.int64))
 
 
-def plan_patches(is_open: np.ndarray, cell: int, margin: int = MARGIN) -> np.ndarray:
-    """Patches that hold each group of touching open cells whole, with a margin. `is_open` is bool, one per cell."""
-    stats = cv2.connectedComponentsWithStats(is_open.view(np.uint8))[2][1:].astype(np.int64)
-    first, last = stats[:, :2] * cell - margin, (stats[:, :2] + stats[:, 2:4]) * cell + margin
-    patches = np.hstack([first // PAD_MULTIPLE, -(-last // PAD_MULTIPLE)]) * PAD_MULTIPLE
-    return _merged(patches.clip(0, np.tile(is_open.shape[::-1], 2) * cell))
+def plan_patches(boxes: np.ndarray, margin: int, shape: Shape) -> np.ndarray:
+    """Patches of an input of `shape`, one of which holds each xyxy box with `margin` around it. They may overlap."""
+    first, last = np.floor((boxes[:, :2] - margin) / PAD_MULTIPLE), np.ceil((boxes[:, 2:] + margin) / PAD_MULTIPLE)
+    patches = clip(np.hstack([first, last]).astype(np.int64) * PAD_MULTIPLE, shape[1], shape[0])
+    return _merged(patches[area(patches) > 0])
+
+
+def context(boxes: np.ndarray, patch: np.ndarray, shape: Shape) -> np.ndarray:
+    """How far each xyxy box lies inside a patch; negative if it reaches out. The input's own edges cut off nothing."""
+    gaps = np.hstack([boxes[:, :2] - patch[:2], patch[2:] - boxes[:, 2:]])
+    return np.where(patch == (0, 0, shape[1], shape[0]), np.inf, gaps).min(1)
 
 
 def _merged(patches: np.ndarray) -> np.ndarray:

@@ -1,0 +1,39 @@
+"""Running a stored gate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sora_det.inference.runtimes.onednn import pack_convolutions
+from sora_det.models.fusion import fuse
+from sora_det.models.gate import Gate
+from sora_det.weights.files import check_fit
+from sora_det.weights.skipping import GATE_PREFIX
+
+
+class GateRunner:
+    """The gate among a weights file's `extras`, in float32 on the CPU. `path` names the file in errors."""
+
+    def __init__(self, extras: Mapping[str, Tensor], bands: int, path: Path) -> None:
+        with torch.device("meta"):
+            gate = Gate(bands)
+        state = {name: value for name, value in extras.items() if name.startswith(GATE_PREFIX)}
+        expected = gate.state_dict(prefix=GATE_PREFIX)
+        check_fit(path, state, expected)
+        state = {
+            name.removeprefix(GATE_PREFIX): state[name].to(like.dtype, copy=True) for name, like in expected.items()
+        }
+        gate.load_state_dict(state, assign=True)
+        self._gate = fuse(gate, in_place=True).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        pack_convolutions(self._gate)
+
+    @torch.inference_mode()
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        """A logit for each cell of a padded uint8 `(H, W, bands)` input."""
+        with torch.autocast("cpu", enabled=False):
+            return self._gate(torch.from_numpy(image)[None].permute(0, 3, 1, 2))[0].numpy()

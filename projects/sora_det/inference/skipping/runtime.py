@@ -1,0 +1,134 @@
+"""Running any network only where a gate is open.
+
+A first pass sees each open place with little context, which is enough to dismiss it or to confirm a clear object.
+Scores move with the context, so a second pass looks again, widely, at each object that is near its threshold or cut.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
+from sora_det.geometry.boxes import area, intersection
+from sora_det.geometry.detections import Detections, best_first, concatenate
+from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.inference.runtimes.loading import Runtime
+from sora_det.inference.skipping.patches import assemble, context, open_boxes, pack, plan_patches
+from sora_det.models.gate import CELL
+
+NARROW, WIDE = 16, 80
+"""The least context around an open cell in the first pass, and around a doubtful object in the second, in pixels."""
+CROWDED = 0.4
+"""An input whose first pass would cover more than this share is seen whole."""
+DOUBT = 0.5, 0.2
+"""A score is doubtful from the first times its class's threshold, to the second above that threshold."""
+
+_CUT = 2  # a box this near to a patch's edge may go on beyond it
+_ALIKE = 8  # views whose context differs by less are both kept, for NMS to settle
+
+
+class _Views(NamedTuple):
+    """Candidates in the input's pixels, and the context with which each was seen."""
+
+    candidates: Detections
+    contexts: np.ndarray
+
+
+class SkippingRuntime:
+    """A `Runtime` that shows `dense` only the places where `gate`'s logits are above `threshold`.
+
+    An input's result depends on that input alone.
+    """
+
+    def __init__(self, dense: Runtime, gate: Callable[[np.ndarray], np.ndarray], threshold: float) -> None:
+        self.dense, self._gate, self._threshold = dense, gate, threshold
+        self.spec, self.device, self.streams = dense.spec, dense.device, dense.streams
+        self._thresholds = np.array(self.spec.thresholds or [DEFAULT_THRESHOLD] * len(self.spec.classes))
+
+    def enter_stream(self) -> None:
+        self.dense.enter_stream()
+
+    def batch_size(self, shape: Shape) -> int:
+        return 1
+
+    def candidates(
+        self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
+    ) -> list[Detections]:
+        results = []
+        for image in to_canvas(images, shape):
+            found = self._search(image, min_score, limit)
+            if found is None:
+                [found] = self.dense.candidates([image[: shape[0], : shape[1]]], shape, min_score, limit)
+            results.append(found)
+        return results
+
+    def _search(self, image: np.ndarray, min_score: float, limit: int | None) -> Detections | None:
+        """None if the padded input is better seen whole."""
+        shape, pixels = image.shape[:2], math.prod(image.shape[:2])
+        patches = first_patches(self._gate(image), self._threshold)
+        if patches is None:
+            return None
+        least = min(min_score, DOUBT[0] * self._thresholds.min())
+        views = [self._look(image, patches, least, limit)]
+        if len(doubtful := self._doubtful(views[0])):
+            wider = plan_patches(doubtful, WIDE, shape)
+            if area(wider).sum() > 2 * CROWDED * pixels:
+                return None
+            views.append(self._look(image, wider, least, limit))
+            again, contexts = views[1]
+            cut = again[(contexts < _CUT) & (again.scores > self._thresholds[again.labels])]
+            if intersection(cut.bounds[:, None], doubtful).any():  # an object far larger than what the gate saw of it
+                return None
+            patches = np.vstack([patches, wider])
+        found = concatenate([each.candidates for each in views], self.spec.classes)
+        contexts = np.concatenate([each.contexts for each in views])
+        best = np.full(len(found), -np.inf)
+        for patch in patches:
+            best = np.maximum(best, context(found.bounds, patch, shape))
+        kept = (contexts >= _CUT) & (contexts >= np.minimum(best - _ALIKE, WIDE)) & (found.scores > min_score)
+        return replace(best_first(found[kept])[:limit], skipped=_uncovered(patches, shape))
+
+    def _look(self, image: np.ndarray, patches: np.ndarray, min_score: float, limit: int | None) -> _Views:
+        """One pass of the network over the patches."""
+        if not len(patches):
+            return _Views(Detections.empty(self.spec.classes, self.spec.geometry), np.zeros(0))
+        places, shape = pack(patches)
+        [found] = self.dense.candidates([assemble(image, patches, places, shape)], shape, min_score, limit)
+        found = replace(found, geometry=self.spec.geometry)
+        centres, parts, contexts = found.points.clip(0, np.array(shape[::-1]) - 1), [], []
+        for patch, place in zip(patches, places, strict=True):
+            part = found[((centres >= place[:2]) & (centres < place[2:])).all(1)]
+            parts.append(replace(part, boxes=part.kind.shift(part.boxes, *(patch - place)[:2]).astype(np.float32)))
+            contexts.append(context(parts[-1].bounds, patch, image.shape[:2]))
+        return _Views(concatenate(parts, self.spec.classes), np.concatenate(contexts))
+
+    def _doubtful(self, views: _Views) -> np.ndarray:
+        """The bounds of the objects that more context could change."""
+        found, contexts = views
+        thresholds = self._thresholds[found.labels]
+        order = np.argsort(-found.scores, kind="stable")
+        order = order[(found.scores > DOUBT[0] * thresholds)[order]]
+        order = order[found.kind.nms(found.boxes[order], np.zeros(len(order), np.int64), 0.5)]
+        unsure = (found.scores < thresholds + DOUBT[1]) | (contexts < _CUT)
+        return found.bounds[order[(unsure & (contexts < WIDE - _ALIKE))[order]]]
+
+
+def first_patches(logits: np.ndarray, threshold: float) -> np.ndarray | None:
+    """The patches of the first pass, or None for a crowded input. A logit that is not a number opens its cell."""
+    is_open, shape = ~(logits <= threshold), (logits.shape[0] * CELL, logits.shape[1] * CELL)
+    if is_open.mean() > CROWDED:
+        return None
+    patches = plan_patches(open_boxes(is_open) * CELL, NARROW, shape)
+    return None if area(patches).sum() > CROWDED * math.prod(shape) else patches
+
+
+def _uncovered(patches: np.ndarray, shape: Shape) -> float:
+    covered = np.zeros((shape[0] // CELL, shape[1] // CELL), bool)
+    for left, top, right, bottom in (patches // CELL).tolist():
+        covered[top:bottom, left:right] = True
+    return float(1 - covered.mean())
