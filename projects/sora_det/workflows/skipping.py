@@ -1,0 +1,208 @@
+"""Giving weights a gate: training it, choosing its threshold, and checking on validation what skipping loses."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from sora_det.common.progress import progress
+from sora_det.datasets.annotations import Split
+from sora_det.engine.gate_training import train_gate
+from sora_det.evaluation.agreement import found_by, isolated
+from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
+from sora_det.geometry.detections import Detections
+from sora_det.geometry.resize import to_canvas
+from sora_det.inference.detector import Detector
+from sora_det.inference.exclusive import one_per_object
+from sora_det.inference.inputs import as_reader, read_window
+from sora_det.inference.skipping.gate import GateRunner
+from sora_det.inference.skipping.runtime import first_patches
+from sora_det.inference.splits import detect_split, detection_limit, score_split
+from sora_det.inference.tiling.grid import Window, windows_at
+from sora_det.models.attention import SimAM
+from sora_det.models.gate import CELL
+from sora_det.weights.files import Weights
+from sora_det.weights.skipping import GATE_PREFIX, Skipping
+from sora_det.weights.spec import ModelSpec
+
+MAX_LOST = 0.005
+"""Of the objects that the dense pass finds, and of the isolated ones among them."""
+MAX_SCORE_LOSS = 0.3
+MIN_FOUND = round(1 / MAX_LOST)
+MIN_SKIPPED = 0.03
+"""Less does not pay for the gate."""
+ISOLATION = 64
+"""An object is isolated if no other lies within this many pixels of the network's input."""
+
+_UNAIDED = 0.98  # the share of found objects that must open the gate themselves, though a crowd would carry them in
+_SAFETY = 0.5  # taken off the threshold, since new ground is harder than validation's
+_HIGHEST = -1.5  # however easy validation was
+_TRAINING_SHARE = 0.65
+
+
+class _Image(NamedTuple):
+    """The gate's view of a validation image.
+
+    Attributes:
+        logits: of each window.
+        peaks: the highest logit on each object that the dense pass found.
+        alone: which of those objects are isolated.
+    """
+
+    logits: list[np.ndarray]
+    peaks: np.ndarray
+    alone: np.ndarray
+
+
+def calibrate_skipping(
+    weights: Weights,
+    train: Split,
+    val: Split,
+    images: Sequence[int],
+    dense: Sequence[Detections],
+    deadline: float | None = None,
+) -> Weights:
+    """The weights with a gate and its `Skipping`; without either, if the network attends to its whole input.
+
+    Args:
+        images, dense: indices into `val`, and what `Detector.for_scoring` gives for them in float32.
+        deadline: a `time.monotonic`. Training is cut to suit it, and the check then covers fewer images.
+    """
+    weights, deadline = weights.without("skipping"), deadline or math.inf
+    if _attends_globally(weights):
+        return weights
+    now = time.monotonic()
+    gate = train_gate(train, weights.spec.preprocessing, now + _TRAINING_SHARE * (deadline - now))
+    extras = {**weights.extras, **gate.half().state_dict(prefix=GATE_PREFIX)}
+    return check_gate(replace(weights, extras=extras), val.subset(images), dense, deadline)
+
+
+def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadline: float = math.inf) -> Weights:
+    """The weights with a threshold for the gate that they have, and with what skipping does on `val` at it."""
+    spec = weights.spec
+    gate = GateRunner(weights.extras, len(spec.preprocessing.bands), weights.path)
+    views = [_view(gate, spec, val, index, found) for index, found in enumerate(dense)]
+    peaks, alone = (np.concatenate([getattr(each, name) for each in views]) for name in ("peaks", "alone"))
+    threshold = choose_threshold(peaks, alone)
+
+    trial = _with_skipping(weights, Skipping(threshold))
+    detector = Detector.for_scoring(
+        trial, precision="float32", skip=True, device="cpu", max_detections=detection_limit(val)
+    )
+    sparse = {}
+    for index in progress(np.random.default_rng(0).permutation(len(val)).tolist(), "Checking the gate"):
+        crowded = all(first_patches(each, threshold) is None for each in views[index].logits)
+        sparse[index] = dense[index] if crowded else next(detect_split(detector, val, [index]))
+        if time.monotonic() > deadline:
+            break
+    measured = compare_passes(spec, val.subset(list(sparse)), [dense[index] for index in sparse], [*sparse.values()])
+    reason = objection(measured)
+    return _with_skipping(
+        weights, msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason)
+    )
+
+
+def choose_threshold(peaks: np.ndarray, alone: np.ndarray) -> float:
+    """A logit below nearly all `peaks`, and below all but `MAX_LOST` of those that the mask `alone` marks."""
+    bounds = [
+        np.sort(values)[max(math.floor(share * (len(values) + 1)) - 1, 0)] - _SAFETY
+        for values, share in ((peaks, 1 - _UNAIDED), (peaks[alone], MAX_LOST))
+        if len(values)
+    ]
+    return round(float(min([*bounds, _HIGHEST])), 2)
+
+
+def compare_passes(
+    spec: ModelSpec, split: Split, dense: Sequence[Detections], sparse: Sequence[Detections], scored: bool = True
+) -> Skipping:
+    """The measured fields of `Skipping`, from the scoring detections of each pass. `scored` needs shared classes."""
+    counts = np.zeros(4, np.int64)
+    for index, (before, after) in enumerate(zip(dense, sparse, strict=True)):
+        objects, found, alone = _objects(spec, split, index, before)
+        lost = found & ~found_by(objects, counted(spec, after).bounds)
+        counts += [found.sum(), lost.sum(), (found & alone).sum(), (lost & alone).sum()]
+    loss = headline_score(spec, split, dense) - headline_score(spec, split, sparse) if scored else 0
+    pixels = split.shapes.prod(1) * np.array([_zoom(each) for each in dense]) ** 2
+    skipped = float(np.average([each.skipped for each in sparse], weights=pixels))
+    return Skipping(0, False, "", *counts.tolist(), score_loss=round(loss, 3), skipped=round(skipped, 4))
+
+
+def objection(measured: Skipping) -> str:
+    """Why skipping must not be the default; empty if it may be."""
+    if measured.found < MIN_FOUND:
+        return f"validation found {measured.found} objects, and it takes {MIN_FOUND} to judge"
+    for lost, found, kind in (
+        (measured.lost, measured.found, "objects"),
+        (measured.isolated_lost, measured.isolated, "isolated objects"),
+    ):
+        if lost and lost >= MAX_LOST * found:
+            return f"it lost {lost:,} of {found:,} {kind}"
+    if not measured.score_loss < MAX_SCORE_LOSS:
+        return f"the score fell by {measured.score_loss:.2f}"
+    return "validation had too little empty ground to skip" if measured.skipped < MIN_SKIPPED else ""
+
+
+def counted(spec: ModelSpec, detections: Detections) -> Detections:
+    """Of scoring detections, those that `predict` gives."""
+    return one_per_object(detections[detections.scores > np.array(_thresholds(spec))[detections.labels]])
+
+
+def headline_score(spec: ModelSpec, split: Split, detections: Sequence[Detections]) -> float:
+    """AP, or what else the split's protocol ranks by."""
+    scores = score_split(split, detections, [counted(spec, each) for each in detections], _thresholds(spec))
+    return scores.summary[scores.headline]
+
+
+def _attends_globally(weights: Weights) -> bool:
+    """Such a network would mix the patches of a canvas, and judge each by the others."""
+    return any(
+        isinstance(each, SimAM) or "Attention" in type(each).__name__ or "Transformer" in type(each).__name__
+        for each in weights.build().modules()
+    )
+
+
+def _view(gate: GateRunner, spec: ModelSpec, split: Split, index: int, dense: Detections) -> _Image:
+    inputs = spec.preprocessing
+    reader = as_reader(split.source(index, inputs.bands, inputs.value_range), inputs.bands, inputs.value_range)
+    objects, found, alone = _objects(spec, split, index, dense)
+    logits, peaks = [], np.full(found.sum(), -np.inf)
+    for window in windows_at(reader.shape, _zoom(dense), inputs.size):
+        if (pixels := read_window(reader, window, len(inputs.bands))) is not None:
+            logits.append(gate(to_canvas([pixels], window.shape)[0]))
+            peaks = np.maximum(peaks, _peaks(logits[-1], window, objects[found]))
+    seen = np.isfinite(peaks)
+    return _Image(logits, peaks[seen], alone[found][seen])
+
+
+def _peaks(logits: np.ndarray, window: Window, objects: np.ndarray) -> np.ndarray:
+    """The highest logit of the cells that each object touches; minus infinity outside the window."""
+    cells = (objects - (window.left, window.top) * 2) * window.scale / CELL
+    spans = np.hstack([np.floor(cells[:, :2]), np.ceil(cells[:, 2:])]).clip(min=0).astype(int).tolist()
+    return np.array([logits[top:bottom, left:right].max(initial=-np.inf) for left, top, right, bottom in spans])
+
+
+def _objects(spec: ModelSpec, split: Split, index: int, dense: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An image's labelled objects as xyxy, which of them `dense` finds, and which are isolated."""
+    objects, kept = split.objects(index)[0], counted(spec, dense)
+    if split.geometry == "point" and len(kept):
+        objects = objects + np.array([-0.5, -0.5, 0.5, 0.5]) * np.median(kept.kind.sides(kept.boxes))
+    return objects, found_by(objects, kept.bounds), isolated(objects, ISOLATION / _zoom(dense))
+
+
+def _zoom(detections: Detections) -> float:
+    assert detections.scale is not None
+    return detections.scale.zoom
+
+
+def _thresholds(spec: ModelSpec) -> Sequence[float]:
+    return spec.thresholds or (DEFAULT_THRESHOLD,) * len(spec.classes)
+
+
+def _with_skipping(weights: Weights, skipping: Skipping) -> Weights:
+    return replace(weights, spec=msgspec.structs.replace(weights.spec, skipping=skipping))
