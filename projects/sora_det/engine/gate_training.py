@@ -26,7 +26,8 @@ from sora_det.datasets.scale import TrainingScale
 from sora_det.datasets.training import Draw
 from sora_det.datasets.training_images import TrainingImages
 from sora_det.engine.optim.muon import INNER, Muon, inner_kernels
-from sora_det.models.gate import CELL, Gate
+from sora_det.models.gate import Gate
+from sora_det.weights.skipping import CELL
 from sora_det.weights.spec import Preprocessing
 
 STEPS = 3000

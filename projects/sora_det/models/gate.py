@@ -12,12 +12,9 @@ from torch import Tensor, nn
 
 from sora_det.models.layers import Conv, Residual, upsample
 
-CELL = 8
-"""The gate's stride."""
-
 
 class Gate(nn.Module):
-    """From uint8 `(B, bands, H, W)` to float `(B, H / CELL, W / CELL)` logits. 16 divides H and W."""
+    """From uint8 `(B, bands, H, W)` to float `(B, H / 8, W / 8)` logits. 16 divides H and W."""
 
     def __init__(self, bands: int = 3) -> None:
         super().__init__()

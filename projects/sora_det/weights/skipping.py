@@ -9,6 +9,9 @@ import msgspec
 GATE_PREFIX = "gate."
 """Begins the names of the gate's tensors in a weights file."""
 
+CELL = 8
+"""The gate gives a logit for each square of this side."""
+
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 

@@ -21,14 +21,14 @@ from sora_det.geometry.resize import to_canvas
 from sora_det.inference.detector import Detector
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.inputs import as_reader, read_window
+from sora_det.inference.runtimes.torch_runtime import open_weights
 from sora_det.inference.skipping.gate import GateRunner
-from sora_det.inference.skipping.runtime import first_patches
+from sora_det.inference.skipping.runtime import SkippingRuntime, first_patches
 from sora_det.inference.splits import detect_split, detection_limit, score_split
 from sora_det.inference.tiling.grid import Window, windows_at
-from sora_det.models.attention import SimAM
-from sora_det.models.gate import CELL
+from sora_det.models.attention import AdaptiveSimAM, SimAM, TransformerBlock
 from sora_det.weights.files import Weights
-from sora_det.weights.skipping import GATE_PREFIX, Skipping
+from sora_det.weights.skipping import CELL, GATE_PREFIX, Skipping
 from sora_det.weights.spec import ModelSpec
 
 MAX_LOST = 0.005
@@ -86,15 +86,13 @@ def calibrate_skipping(
 def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadline: float = math.inf) -> Weights:
     """The weights with a threshold for the gate that they have, and with what skipping does on `val` at it."""
     spec = weights.spec
-    gate = GateRunner(weights.extras, len(spec.preprocessing.bands), weights.path)
+    gate = GateRunner(weights)
     views = [_view(gate, spec, val, index, found) for index, found in enumerate(dense)]
     peaks, alone = (np.concatenate([getattr(each, name) for each in views]) for name in ("peaks", "alone"))
     threshold = choose_threshold(peaks, alone)
 
-    trial = _with_skipping(weights, Skipping(threshold))
-    detector = Detector.for_scoring(
-        trial, precision="float32", skip=True, device="cpu", max_detections=detection_limit(val)
-    )
+    runtime = SkippingRuntime(open_weights(weights, None, "float32"), gate, threshold)
+    detector = Detector.for_scoring(runtime, max_detections=detection_limit(val))
     sparse = {}
     for index in progress(np.random.default_rng(0).permutation(len(val)).tolist(), "Checking the gate"):
         crowded = all(first_patches(each, threshold) is None for each in views[index].logits)
@@ -103,9 +101,8 @@ def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadli
             break
     measured = compare_passes(spec, val.subset(list(sparse)), [dense[index] for index in sparse], [*sparse.values()])
     reason = objection(measured)
-    return _with_skipping(
-        weights, msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason)
-    )
+    skipping = msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason)
+    return replace(weights, spec=msgspec.structs.replace(spec, skipping=skipping))
 
 
 def choose_threshold(peaks: np.ndarray, alone: np.ndarray) -> float:
@@ -162,7 +159,7 @@ def headline_score(spec: ModelSpec, split: Split, detections: Sequence[Detection
 def _attends_globally(weights: Weights) -> bool:
     """Such a network would mix the patches of a canvas, and judge each by the others."""
     return any(
-        isinstance(each, SimAM) or "Attention" in type(each).__name__ or "Transformer" in type(each).__name__
+        isinstance(each, SimAM | AdaptiveSimAM | TransformerBlock) or "Attention" in type(each).__name__
         for each in weights.build().modules()
     )
 
@@ -202,7 +199,3 @@ def _zoom(detections: Detections) -> float:
 
 def _thresholds(spec: ModelSpec) -> Sequence[float]:
     return spec.thresholds or (DEFAULT_THRESHOLD,) * len(spec.classes)
-
-
-def _with_skipping(weights: Weights, skipping: Skipping) -> Weights:
-    return replace(weights, spec=msgspec.structs.replace(weights.spec, skipping=skipping))

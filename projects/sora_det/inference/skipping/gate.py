@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from sora_det.inference.runtimes.onednn import pack_convolutions
 from sora_det.models.fusion import fuse
 from sora_det.models.gate import Gate
-from sora_det.weights.files import check_fit
+from sora_det.weights.files import Weights, check_fit
 from sora_det.weights.skipping import GATE_PREFIX
 
 
 class GateRunner:
-    """The gate among a weights file's `extras`, in float32 on the CPU. `path` names the file in errors."""
+    """The gate of these weights, in float32 on the CPU."""
 
-    def __init__(self, extras: Mapping[str, Tensor], bands: int, path: Path) -> None:
+    def __init__(self, weights: Weights) -> None:
         with torch.device("meta"):
-            gate = Gate(bands)
-        state = {name: value for name, value in extras.items() if name.startswith(GATE_PREFIX)}
+            gate = Gate(len(weights.spec.preprocessing.bands))
+        state = {name: value for name, value in weights.extras.items() if name.startswith(GATE_PREFIX)}
         expected = gate.state_dict(prefix=GATE_PREFIX)
-        check_fit(path, state, expected)
+        check_fit(weights.path, state, expected)
         state = {
             name.removeprefix(GATE_PREFIX): state[name].to(like.dtype, copy=True) for name, like in expected.items()
         }

@@ -9,17 +9,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
+from sora_det.common.errors import UserError
 from sora_det.geometry.boxes import area, intersection
 from sora_det.geometry.detections import Detections, best_first, concatenate
 from sora_det.geometry.resize import Shape, to_canvas
-from sora_det.inference.runtimes.loading import Runtime
+from sora_det.inference.ensemble import stored_thresholds
 from sora_det.inference.skipping.patches import assemble, context, open_boxes, pack, plan_patches
-from sora_det.models.gate import CELL
+from sora_det.weights.exports import Export
+from sora_det.weights.skipping import CELL
+
+if TYPE_CHECKING:
+    from sora_det.inference.runtimes.loading import Model, Runtime
 
 NARROW, WIDE = 16, 80
 """The least context around an open cell in the first pass, and around a doubtful object in the second, in pixels."""
@@ -48,7 +52,11 @@ class SkippingRuntime:
     def __init__(self, dense: Runtime, gate: Callable[[np.ndarray], np.ndarray], threshold: float) -> None:
         self.dense, self._gate, self._threshold = dense, gate, threshold
         self.spec, self.device, self.streams = dense.spec, dense.device, dense.streams
-        self._thresholds = np.array(self.spec.thresholds or [DEFAULT_THRESHOLD] * len(self.spec.classes))
+        self._thresholds = stored_thresholds([self.spec], self.spec.classes)
+
+    def __getattr__(self, name: str) -> Any:
+        """What else `dense` tells of itself, such as its precision."""
+        return getattr(object.__getattribute__(self, "dense"), name)
 
     def enter_stream(self) -> None:
         self.dense.enter_stream()
@@ -116,6 +124,32 @@ class SkippingRuntime:
         order = order[found.kind.nms(found.boxes[order], np.zeros(len(order), np.int64), 0.5)]
         unsure = (found.scores < thresholds + DOUBT[1]) | (contexts < _CUT)
         return found.bounds[order[(unsure & (contexts < WIDE - _ALIKE))[order]]]
+
+
+def with_skipping(dense: Runtime, model: Model, skip: bool | None) -> Runtime:
+    """`dense`, the runtime of `model`, behind the model's gate if it is to be used.
+
+    With None, that is on a CPU if validation allowed it. A GPU's pass is over before the gate's would be.
+    """
+    stored = model.spec.skipping
+    if skip is None:
+        skip = bool(stored and stored.enabled) and dense.device == "cpu" and not isinstance(model, Export)
+    if not skip:
+        return dense
+    if isinstance(model, Export):
+        raise UserError(f"{model.path}: an exported model cannot skip empty ground. Leave --skip out.")
+    if stored is None:
+        raise UserError(
+            f"{model.path}: has no gate for skipping empty ground. Add one with `sora-det calibrate`, "
+            "or leave --skip out."
+        )
+    from sora_det.inference.skipping.gate import GateRunner
+
+    return SkippingRuntime(dense, GateRunner(model), stored.threshold)
+
+
+def without_skipping(runtime: Runtime) -> Runtime:
+    return runtime.dense if isinstance(runtime, SkippingRuntime) else runtime
 
 
 def first_patches(logits: np.ndarray, threshold: float) -> np.ndarray | None:
