@@ -6,7 +6,8 @@ other operators are slow on a CPU are rewritten to the same function.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,29 +18,43 @@ from sora_det.models.blocks import RepNCSP
 from sora_det.models.layers import AConv, ADown, Conv, dense
 
 
-class PackedConv(nn.Module):
-    """Fused `Conv` layers of one geometry that read the same map, as one whose output is theirs in a row."""
+class PackedWeight:
+    """A kernel in oneDNN's layout, by the input's shape. A wrong layout is converted on every call. There are few."""
 
-    def __init__(self, *layers: Conv) -> None:
-        super().__init__()
-        conv = layers[0].conv
-        self.weight = nn.Parameter(torch.cat([each.conv.weight for each in layers]), requires_grad=False)
-        self._geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        bias = torch.cat([each.conv.bias for each in layers])  # type: ignore[misc]
-        self._arguments: tuple[object, ...] = (bias, *self._geometry, "swish" if layers[0].act else "none", [], "")
-        self._convolve = torch.ops.mkldnn._convolution_pointwise.default
+    def __init__(self, pack: Callable[[torch.Size], Tensor]) -> None:
+        self._pack = pack
         self._by_shape: dict[torch.Size, Tensor] = {}
         self._by_layout: dict[bytes, Tensor] = {}
 
-    def forward(self, x: Tensor) -> Tensor:
-        if (weight := self._by_shape.get(x.shape)) is None:
-            weight = self._by_shape[x.shape] = self._pack(x.shape)
-        return self._convolve(x, weight, *self._arguments)
+    def __getitem__(self, shape: torch.Size) -> Tensor:
+        if (weight := self._by_shape.get(shape)) is None:
+            layout = torch.ops.mkldnn._get_mkldnn_serialized_md(packed := self._pack(shape)).numpy().tobytes()
+            weight = self._by_shape[shape] = self._by_layout.setdefault(layout, packed)
+        return weight
 
-    def _pack(self, shape: torch.Size) -> Tensor:
-        """The layout depends on the input's shape, and a wrong one is converted on every call. There are few."""
-        packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry, shape)
-        return self._by_layout.setdefault(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes(), packed)
+
+class PackedConv(nn.Module):
+    """Convolutions of one geometry that read the same map, as one whose output is theirs in a row.
+
+    `activation` is oneDNN's name for what follows them, or "none".
+    """
+
+    def __init__(self, convs: Sequence[nn.Conv2d], activation: str) -> None:
+        super().__init__()
+        conv = convs[0]
+        self.weight = nn.Parameter(torch.cat([each.weight for each in convs]), requires_grad=False)
+        geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        bias = None if conv.bias is None else torch.cat([each.bias for each in convs])  # type: ignore[misc]
+        self._arguments: tuple[object, ...] = (bias, *geometry, activation, [], "")
+        self._convolve = torch.ops.mkldnn._convolution_pointwise.default
+        self._packed = PackedWeight(partial(torch.ops.mkldnn._reorder_convolution_weight, self.weight, *geometry))
+
+    @classmethod
+    def of(cls, *layers: Conv) -> PackedConv:
+        return cls([each.conv for each in layers], "swish" if layers[0].act else "none")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._convolve(x, self._packed[x.shape], *self._arguments)
 
 
 class _Halves(nn.Module):
@@ -47,7 +62,7 @@ class _Halves(nn.Module):
 
     def __init__(self, block: RepNCSP) -> None:
         super().__init__()
-        self.enter, self.units, self.leave = PackedConv(block.worked, block.kept), block.units, block.leave
+        self.enter, self.units, self.leave = PackedConv.of(block.worked, block.kept), block.units, block.leave
 
     def forward(self, x: Tensor) -> Tensor:
         both = self.enter(x)
@@ -86,16 +101,16 @@ def pack_convolutions(module: nn.Module) -> None:
         if type(child) in _REWRITES and _can_pack(next(child.children())):
             setattr(module, name, child := _REWRITES[type(child)](child))
         if _can_pack(child):
-            setattr(module, name, PackedConv(child))  # type: ignore[arg-type]
+            setattr(module, name, PackedConv.of(child))  # type: ignore[arg-type]
         else:
             pack_convolutions(child)
 
 
 def _can_pack(layer: nn.Module) -> bool:
-    return type(layer) is Conv and isinstance(layer.bn, nn.Identity) and _has_kernels(layer.conv.weight.dtype)
+    return type(layer) is Conv and isinstance(layer.bn, nn.Identity) and has_kernels(layer.conv.weight.dtype)
 
 
-def _has_kernels(dtype: torch.dtype) -> bool:
+def has_kernels(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
