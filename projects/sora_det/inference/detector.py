@@ -285,7 +285,7 @@ class Detector:
         for detections, is_last in self._bands(jobs):
             bands.append(detections)
             if is_last:
-                yield best_first(concatenate(bands, self.classes))[: self._max_detections]
+                yield best_first(concatenate(bands, self.classes, self.spec.geometry))[: self._max_detections]
                 bands = []
 
     def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:

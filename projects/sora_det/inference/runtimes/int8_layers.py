@@ -170,7 +170,9 @@ class _Pixels:
                 for values, usual in ((network.mean, 0), (network.std, 1))
             )
             grids = (Grid(1 / 255 / std, 255 * mean) for mean, std in zip(means, deviations, strict=True))
-            self._bands = [(slice(band, band + 1), grid) for band, grid in enumerate(grids)][:: -1 if network.bgr else 1]
+            self._bands = [(slice(band, band + 1), grid) for band, grid in enumerate(grids)][
+                :: -1 if network.bgr else 1
+            ]
 
     def __call__(self, images: Tensor) -> Int8Map:
         codes = images.to(torch.uint8).numpy().transpose(0, 2, 3, 1)

@@ -87,7 +87,9 @@ class Int8Map:
         return [self[:, start : start + width] for start in range(0, self.shape[1], width)]
 
     def __getitem__(self, index: Any) -> Any:
-        slices = (*index, *[slice(None)] * (4 - len(index))) if isinstance(index, tuple) else (index, *[slice(None)] * 3)
+        slices = (
+            (*index, *[slice(None)] * (4 - len(index))) if isinstance(index, tuple) else (index, *[slice(None)] * 3)
+        )
         if len(slices) == 4 and all(isinstance(each, slice) for each in slices) and (parts := self.parts()):
             batch, channels, rows, columns = slices
             start, stop, step = channels.indices(self.shape[1])
@@ -249,7 +251,9 @@ def _interpolate(x: Int8Map, scale_factor: Any = None, mode: str = "nearest", **
     whole = isinstance(scale_factor, int | float) and scale_factor >= 1 and scale_factor % 1 == 0
     if not whole or mode != "nearest" or any(others.values()) or not (parts := x.parts()):
         return None
-    return x.like([Part(codes.repeat(int(scale_factor), 2).repeat(int(scale_factor), 1), grid) for codes, grid in parts])
+    return x.like(
+        [Part(codes.repeat(int(scale_factor), 2).repeat(int(scale_factor), 1), grid) for codes, grid in parts]
+    )
 
 
 def _max_pool(

@@ -13,6 +13,7 @@ from torch import Tensor
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.inference.runtimes.candidates import as_detections
 from sora_det.inference.runtimes.cuda_graphs import GraphCache
 from sora_det.inference.runtimes.onednn import pack_convolutions
 from sora_det.inference.runtimes.sparse_head import SparseHeadNetwork
@@ -75,9 +76,7 @@ class TorchRuntime:
                 results = self._sparse.candidates(canvas.permute(0, 3, 1, 2), min_score, limit, self.spec.classes)
             else:
                 rows = self._all_above(canvas, min_score) if limit is None else self._top_k(canvas, limit)
-                results = [
-                    Detections(each[:, :4], each[:, 4], each[:, 5].astype(np.int64), self.spec.classes) for each in rows
-                ]
+                results = [as_detections(each[:, :-2], each[:, -2], each[:, -1], self.spec.classes) for each in rows]
         if any(np.isnan(result.scores).any() for result in results):
             raise UserError(
                 "The network's output is not a number. Try --precision float32; if that fails too, the weights "
@@ -89,7 +88,7 @@ class TorchRuntime:
         """A top-k whose K grows until it holds every candidate above `min_score`. Later calls start from that K."""
         while True:
             rows = self._top_k(canvas, limit := self._enough)
-            if rows.shape[1] < limit or not (rows[:, -1, 4] > min_score).any():
+            if rows.shape[1] < limit or not (rows[:, -1, -2] > min_score).any():
                 return rows
             self._enough = max(self._enough, 4 * limit)
 
@@ -114,7 +113,7 @@ def open_weights(weights: Weights, device: str | None, precision: str | None) ->
 
 
 def candidate_rows(network: Network, limit: int, canvas: Tensor) -> Tensor:
-    """float32 `(B, K, 6)` xyxy, score and label, best first, of a uint8 `(B, H, W, bands)` canvas."""
+    """float32 rows of box, score and label, K for each image and best first, of a uint8 `(B, H, W, bands)` canvas."""
     boxes, scores, labels = network.candidates(canvas.permute(0, 3, 1, 2), limit)
     return torch.cat([boxes, scores[..., None], labels[..., None].float()], -1)
 
