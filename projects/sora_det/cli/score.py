@@ -15,7 +15,12 @@ from sora_det.evaluation.names import PROTOCOLS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="a data set, or only its annotations")
-    parser.add_argument("results", metavar="RESULTS", help="a COCO results file, or a folder or zip of VisDrone text")
+    parser.add_argument(
+        "results",
+        metavar="RESULTS",
+        nargs="+",
+        help="a COCO results file, or DOTA's Task1 or VisDrone's text files, or a folder or zip of them",
+    )
     parser.add_argument("--split", metavar="S", help="the split that the results are for (default: val, else test)")
     add_protocol(parser)
     parser.add_argument("--gsd", type=_above_zero, metavar="M", help="for points: the images' metres per pixel")
@@ -31,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_protocol(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--protocol", choices=PROTOCOLS, help="default: points for points, else the data set's official one, else coco"
+        "--protocol",
+        choices=PROTOCOLS,
+        help="default: points for points, dota for oriented boxes, else the data set's official one, else coco",
     )
     parser.add_argument(
         "--radius",
@@ -51,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     options, reading = {key: getattr(args, key) for key in names}, data_options(args)
     stated = {**options, **reading.to_dict(), "bands": args.bands and ",".join(args.bands)}
     given = [f"--{key.replace('_', '-')}={value}" for key, value in stated.items() if value is not None]
-    command = shlex.join(["sora-det", "score", args.data, args.results, *given])
+    command = shlex.join(["sora-det", "score", args.data, *args.results, *given])
     scores = score_results(args.data, args.results, **options, data_options=reading, command=command)
     print(json.dumps(scores.to_json()) if args.json else scores.table())
 

@@ -25,7 +25,7 @@ class AerialMetric(BaseMetric):
     """Scores any detector on an `AerialDataset` with `test_mode=True`. Keys are like `visdrone@500/AP`, in percent.
 
     Args:
-        protocol: visdrone, coco, voc, ultralytics or points; by default the data set's official one.
+        protocol: visdrone, coco, voc, ultralytics, dota or points; by default the one for the data and the model.
         max_detections: replaces the protocol's cap.
         radius: the distance within which points are paired; by default from the labels.
 
@@ -65,7 +65,8 @@ class AerialMetric(BaseMetric):
             boxes, scores, labels = (
                 torch.as_tensor(sample["pred_instances"][key]).cpu().numpy() for key in ("bboxes", "scores", "labels")
             )
-            classes, geometry = sample.get("classes", self.split.classes), sample.get("geometry", self.split.geometry)
+            unstated = "oriented" if boxes.shape[-1] == 5 else "point" if self.split.geometry == "point" else "box"
+            classes, geometry = sample.get("classes", self.split.classes), sample.get("geometry", unstated)
             detections = Detections(boxes, scores, labels, classes, geometry)
             self.results.append(((sample["img_id"], sample["img_path"]), detections))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -12,8 +12,11 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import NO_CLASS, Split, class_places
+from sora_det.evaluation.quadrilaterals import uncrossed
+from sora_det.geometry import polygons as polygon
 from sora_det.geometry.boxes import expand_ranges
 from sora_det.geometry.detections import Detections
+from sora_det.geometry.kinds import GEOMETRIES, GeometryName
 
 R = TypeVar("R", bound="Rows")
 
@@ -26,11 +29,13 @@ class Rows:
         images: int64 `(N,)`, indices into the split.
         labels: int64 `(N,)`, indices into the split's classes, or `NO_CLASS`.
         boxes: float64 `(N, 4)`, xyxy.
+        polygons: float64 `(N, 4, 2)` if the rows are compared as quadrilaterals, which `boxes` then enclose.
     """
 
     images: np.ndarray
     labels: np.ndarray
     boxes: np.ndarray
+    polygons: np.ndarray | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -41,7 +46,8 @@ class Rows:
             if keep.all():
                 return self
             keep = np.flatnonzero(keep)
-        return replace(self, **{field.name: getattr(self, field.name).take(keep, axis=0) for field in fields(self)})
+        columns = ((each.name, getattr(self, each.name)) for each in fields(self))
+        return replace(self, **{name: column.take(keep, axis=0) for name, column in columns if column is not None})
 
     def without(self: R, indices: np.ndarray) -> R:
         return self[np.bincount(indices, minlength=len(self)) == 0]
@@ -51,7 +57,7 @@ class Rows:
 
     def as_points(self: R) -> R:
         """The centres, as boxes of no size."""
-        return replace(self, boxes=np.tile(self.centres(), 2))
+        return replace(self, boxes=np.tile(self.centres(), 2), polygons=None)
 
     @cached_property
     def sides(self) -> np.ndarray:
@@ -60,7 +66,8 @@ class Rows:
 
     @cached_property
     def box_areas(self) -> np.ndarray:
-        return self.sides[0] * self.sides[1]
+        """The area of each polygon, or else of each box."""
+        return self.sides[0] * self.sides[1] if self.polygons is None else polygon.area(self.polygons)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +85,37 @@ class GroundTruthRows(Rows):
     areas: np.ndarray
 
 
-def gather_ground_truth(split: Split) -> GroundTruthRows:
-    return GroundTruthRows(split.owners, split.labels, split.boxes, split.kinds, split.areas)
+def geometry_of(detections: Sequence[Detections]) -> GeometryName:
+    """The geometry of a split's detections. An image without any does not count."""
+    return next((each.geometry for each in detections if len(each)), detections[0].geometry if detections else "box")
 
 
-def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[DetectionRows, Counter[str]]:
+def has_outlines(split: Split) -> bool:
+    """Whether any label was drawn as a polygon or a rotated box."""
+    return split.polygons is not None and len(split.polygons.vertices) > 0
+
+
+def gather_ground_truth(split: Split, *, polygons: bool = False) -> GroundTruthRows:
+    """All rows. With `polygons`, a label of four corners is taken as drawn, and any other as its least rectangle."""
+    if not polygons:
+        return GroundTruthRows(split.owners, split.labels, split.boxes, split.kinds, split.areas)
+    corners = GEOMETRIES["box"].corners(split.boxes).astype(np.float64)
+    if outlines := split.polygons:
+        counts = np.diff(outlines.offsets)
+        corners[counts == 4] = uncrossed(outlines.vertices[outlines.offsets[:-1][counts == 4, None] + np.arange(4)])
+        if (others := (counts != 0) & (counts != 4)).any():
+            corners[others] = GEOMETRIES["oriented"].corners(split.oriented_boxes()[others])
+    areas = polygon.area(corners)
+    return GroundTruthRows(split.owners, split.labels, polygon.bounds(corners), split.kinds, areas, polygons=corners)
+
+
+def gather_detections(
+    split: Split, detections: Sequence[Detections], *, polygons: bool = False
+) -> tuple[DetectionRows, Counter[str]]:
     """All detections in the order given, labelled as `split` does, and how many have each class that it lacks.
 
     Those of a class that an image's own data set does not label are left out, as they cannot be judged.
+    Without `polygons`, an oriented box stands for its bounds.
     """
     if len(detections) != len(split):
         raise ValueError(f"{len(detections)} Detections for {len(split)} images; give one per image, in order.")
@@ -101,11 +131,18 @@ def gather_detections(split: Split, detections: Sequence[Detections]) -> tuple[D
     unknown: Counter[str] = Counter()
     for each, mapped in zip(detections, labels, strict=True):
         unknown.update(each.classes[label] for label in each.labels[mapped == NO_CLASS].tolist())
+    corners = None
+    if polygons or geometry_of(detections) == "oriented":
+        corners = np.concatenate([np.zeros((0, 4, 2)), *(each.polygons for each in detections)])
+        boxes = polygon.bounds(corners)
+    else:
+        boxes = np.concatenate([np.zeros((0, 4)), *(each.bounds for each in detections)])
     predictions = DetectionRows(
         images=np.repeat(np.arange(len(split)), [len(each) for each in detections]),
         labels=np.concatenate([np.zeros(0, np.int64), *labels]),
-        boxes=np.concatenate([np.zeros((0, 4)), *(each.boxes for each in detections)]),
+        boxes=boxes,
         scores=np.concatenate([np.zeros(0), *(each.scores for each in detections)]),
+        polygons=corners if polygons else None,
     )
     if not np.isfinite(predictions.boxes.sum() + predictions.scores.sum()):  # from a network that has diverged
         predictions = predictions[np.isfinite(predictions.boxes).all(axis=1) & np.isfinite(predictions.scores)]

@@ -43,6 +43,11 @@ def eleven_point(curve: Curve) -> float:
     return curve.at(np.arange(11) / 10).mean()
 
 
+def dota_eleven_point(curve: Curve) -> float:
+    """Pascal VOC 2007 as DOTA's devkit has it, where the recalls 0.3, 0.6 and 0.7 are a hair more."""
+    return curve.at(np.arange(11) * 0.1).mean()
+
+
 def hundred_and_one_point(curve: Curve) -> float:
     """COCO."""
     return curve.at(RECALLS).mean()

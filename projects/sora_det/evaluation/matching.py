@@ -13,6 +13,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, run_starts
+from sora_det.geometry import polygons as polygon
 from sora_det.geometry.boxes import expand_ranges, intersection
 
 LEAST_OVERLAP = 0.5
@@ -20,6 +21,8 @@ MAX_PAIRS_PER_BOX = 200
 _FREE_PAIRS = 200_000
 _CHUNK = 1 << 17
 _SLACK = 1e-3  # pixels; keeps a centre that rounding moved just across an edge
+# A convex polygon with half its area in a strip has the centre of its bounds within this many widths of the strip.
+_POLYGON_REACH = 0.5**0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,8 @@ def find_pairs(
 ) -> Pairs:
     """Every pair in one image (and class) that overlaps by at least half, by detection and then by falling overlap.
 
-    Overlap is IoU, or for ground-truth rows marked in `crowds` the share of the detection that they cover.
+    Overlap is IoU, or for ground-truth rows marked in `crowds` the share of the detection that they cover. Rows
+    that have polygons are compared by those.
     `later_wins` says which row comes first among equal overlaps.
     """
     parts = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
@@ -64,8 +68,8 @@ def find_pairs(
 
     # With either overlap at a half, the detection's centre is inside the object. Laying the images and classes side
     # by side along x makes each object's candidates one slice of the sorted centres.
-    left, right = ground_truth.boxes[:, 0] - _SLACK, ground_truth.boxes[:, 2] + _SLACK
-    top, bottom = ground_truth.boxes[:, 1] - _SLACK, ground_truth.boxes[:, 3] + _SLACK
+    reach = _SLACK if detections.polygons is None else _SLACK + _POLYGON_REACH * ground_truth.sides
+    (left, top), (right, bottom) = ground_truth.boxes[:, :2].T - reach, ground_truth.boxes[:, 2:].T + reach
     low, high = left.min() - 1, right.max() + 1
     classes = max(detections.labels.max(), ground_truth.labels.max()) + 1
     detection_shift, object_shift = (
@@ -86,10 +90,7 @@ def find_pairs(
         y = centres_y[steps]
         inside = np.flatnonzero((y >= top[rows]) & (y <= bottom[rows]))
         rows, picks = rows[inside], order[steps[inside]]
-        shared = intersection(detections.boxes.take(picks, axis=0), ground_truth.boxes.take(rows, axis=0))
-        own = detections.box_areas[picks]
-        whole = np.where(crowds[rows], own, own + ground_truth.box_areas[rows] - shared)
-        overlaps = np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
+        overlaps = _overlaps(detections, picks, ground_truth, rows, crowds[rows])
         parts.append(Pairs(picks, rows, overlaps)[overlaps >= LEAST_OVERLAP])
         room -= len(parts[-1])
         if room < 0:
@@ -107,6 +108,25 @@ def find_pairs(
     return pairs[
         np.lexsort((-pairs.ground_truth if later_wins else pairs.ground_truth, -pairs.overlaps, pairs.detections))
     ]
+
+
+def _overlaps(
+    detections: DetectionRows, picks: np.ndarray, ground_truth: GroundTruthRows, rows: np.ndarray, crowds: np.ndarray
+) -> np.ndarray:
+    """The overlap of each pair. For polygons, one below `LEAST_OVERLAP` may be only an upper bound."""
+    own, other = detections.box_areas[picks], ground_truth.box_areas[rows]
+
+    def share(shared: np.ndarray) -> np.ndarray:
+        whole = np.where(crowds, own, own + other - shared)
+        return np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
+
+    shared = intersection(detections.boxes.take(picks, axis=0), ground_truth.boxes.take(rows, axis=0))
+    if detections.polygons is not None and ground_truth.polygons is not None:
+        shared = np.minimum(shared, np.minimum(own, other))
+        close = np.flatnonzero(share(shared) >= LEAST_OVERLAP)
+        exact = polygon.intersection(detections.polygons[picks[close]], ground_truth.polygons[rows[close]])
+        shared[close] = np.minimum(shared[close], exact)
+    return share(shared)
 
 
 def assign(pairs: Pairs, reusable: np.ndarray) -> Pairs:

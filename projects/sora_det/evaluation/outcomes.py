@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sora_det.datasets.annotations import NO_CLASS, Kind, Split, class_places
-from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, gather_detections, gather_ground_truth
+from sora_det.evaluation.columns import (
+    DetectionRows,
+    GroundTruthRows,
+    gather_detections,
+    gather_ground_truth,
+    geometry_of,
+    has_outlines,
+)
 from sora_det.evaluation.matching import assign
 from sora_det.evaluation.points import PointPairs, Radius, choose_radius, find_point_pairs, true_positives
 from sora_det.evaluation.regions import outside_regions
@@ -47,10 +54,15 @@ class Outcomes:
 
 
 def match(split: Split, detections: Sequence[Detections], radius: float | None = None) -> Outcomes:
-    """Match as points if the labels are points or a radius is given, and otherwise as boxes at IoU 0.5."""
+    """Match as points if the labels are points or a radius is given, and otherwise as boxes at IoU 0.5.
+
+    Oriented boxes are matched by their bounds if all labels are upright.
+    """
     if split.geometry == "point" or radius is not None:
         return match_points(split, detections, radius)
-    prepared = prepare(split, detections, RULES["visdrone"], None)  # the rule that honours every kind of ignored row
+    polygons = geometry_of(detections) == "oriented" and has_outlines(split)
+    rules = replace(RULES["visdrone"], polygons=polygons)  # the rule that honours every kind of ignored row
+    prepared = prepare(split, detections, rules, None)
     matches = assign(prepared.pairs().deferring(prepared.excused), prepared.excused)
     hits, counted = np.zeros(len(prepared.detections), bool), np.ones(len(prepared.detections), bool)
     hits[matches.detections] = counted[matches.detections] = ~prepared.excused[matches.ground_truth]

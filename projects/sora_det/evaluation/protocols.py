@@ -12,25 +12,35 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.evaluation import curves
-from sora_det.evaluation.columns import gather_ground_truth
+from sora_det.evaluation.columns import gather_ground_truth, geometry_of, has_outlines
 from sora_det.evaluation.matching import Pairs, assign
-from sora_det.evaluation.names import POINTS, PROTOCOLS
+from sora_det.evaluation.names import DOTA, POINTS, PROTOCOLS
 from sora_det.evaluation.outcomes import match_points
 from sora_det.evaluation.point_scores import score_points
 from sora_det.evaluation.rules import RULES, Rules, ScoringInput, prepare
 from sora_det.evaluation.scores import SIZES, Row, Scores
 from sora_det.evaluation.thresholds import thresholds_of
 from sora_det.geometry.detections import Detections, best_first
+from sora_det.geometry.kinds import GeometryName
 
 logger = logging.getLogger("sora_det")
 
 _OFFICIAL = {"visdrone": "visdrone", "seadronessee": "coco", "dior": "voc", "voc": "voc"}
 _COCO_CAPS = {"visdrone": 500, "seadronessee": 100}
+_DOTA_PIXELS_PER_BOX, _DOTA_MOST_BOXES = 1000, 100_000
 
 
-def default_protocol(split: Split) -> str:
-    """`points` for points, else the data set's official protocol, else `coco`."""
-    return POINTS if split.geometry == "point" else _OFFICIAL.get(split.format, "coco")
+def default_protocol(split: Split, geometry: GeometryName = "box") -> str:
+    """The protocol for detections of `geometry` on a split.
+
+    That is `points` for points, and `dota` for oriented boxes unless all labels are upright. Otherwise it is the data
+    set's official protocol, or `coco`.
+    """
+    if "point" in (split.geometry, geometry):
+        return POINTS
+    if split.geometry == "oriented" or (geometry == "oriented" and (has_outlines(split) or not split.labelled)):
+        return DOTA
+    return _OFFICIAL.get(split.format, "coco")
 
 
 def detection_cap(split: Split, protocol: str | None = None) -> int:
@@ -46,6 +56,12 @@ def detection_cap(split: Split, protocol: str | None = None) -> int:
     densest = int(np.bincount(ground_truth.images[ground_truth.kinds == Kind.OBJECT]).max(initial=0))
     if protocol == POINTS:  # it has no cap, so there must be room for false alarms and for repeats not yet merged
         return max(1000, 5 * densest)
+    if (
+        protocol == DOTA
+    ):  # no cap either, and its whole scenes hold thousands of objects, also where labels are withheld
+        densest = max(
+            densest, min(int(split.shapes.prod(axis=1).max(initial=0)) // _DOTA_PIXELS_PER_BOX, _DOTA_MOST_BOXES)
+        )
     steps = (100, 300, 500) if protocol == "coco" else (300, 500)
     return next((step for step in steps if step >= densest), -(-densest // 1000) * 1000)
 
@@ -63,13 +79,13 @@ def score(
     """Score one `Detections` per image, in the split's order. Classes are matched by name, ignoring case.
 
     Args:
-        protocol: one of `PROTOCOLS`; by default the data set's official one.
+        protocol: one of `PROTOCOLS`; by default `default_protocol`.
         max_detections: replaces the protocol's cap.
         radius: for `points`, in metres if the split's GSDs are known, else in pixels. By default from the labels.
         thresholds: for `points`, one for each of the detector's classes. By default they are chosen on this split.
         warn: log the result's `notes`.
     """
-    protocol = choose_protocol(split, protocol, radius)
+    protocol = choose_protocol(split, protocol, radius, geometry_of(detections))
     if not split.labelled:
         raise UserError(f"The split {split.name!r} has no labels, so it cannot be scored. Choose another with --split.")
     if max_detections is not None and max_detections < 1:
@@ -100,7 +116,7 @@ def _score_points(
 
 def _score_boxes(split: Split, detections: Sequence[Detections], protocol: str, max_detections: int | None) -> Scores:
     rules = RULES[protocol]
-    cap = max_detections or (None if protocol == "voc" else detection_cap(split, protocol))
+    cap = max_detections or (None if protocol in ("voc", DOTA) else detection_cap(split, protocol))
     prepared = prepare(split, detections, rules, cap)
     pairs = prepared.pairs()
     whole = _Tally(prepared, pairs, len(split.classes))
@@ -126,7 +142,7 @@ def _score_boxes(split: Split, detections: Sequence[Detections], protocol: str, 
         means = part.means(part.average_precisions()) if len(part.labels) else dict.fromkeys(("AP", "AP50", "AP75"))
         per_size[name] = {"objects": int(part.objects.sum()), **means}
 
-    notes = _notes(prepared, len(split.classes), cap)
+    notes = (*_notes(prepared, len(split.classes), cap), *_shape_notes(split, geometry_of(detections), protocol))
     shapes = {
         split.classes[n]: curve.at(curves.RECALLS) for n, curve in zip(whole.labels, whole.curves[0], strict=True)
     }
@@ -213,11 +229,13 @@ def _match(pairs: Pairs, prepared: ScoringInput, rules: Rules) -> list[Pairs]:
     return matches
 
 
-def choose_protocol(split: Split, protocol: str | None, radius: float | None = None) -> str:
-    """`protocol` or the split's default, if it suits the split and the radius."""
+def choose_protocol(
+    split: Split, protocol: str | None, radius: float | None = None, geometry: GeometryName = "box"
+) -> str:
+    """`protocol` or the default for detections of `geometry`, if it suits the split and the radius."""
     if protocol is not None and protocol not in PROTOCOLS:
         raise UserError(f"There is no protocol {protocol!r}. Choose one of {', '.join(PROTOCOLS)}.")
-    protocol = protocol or default_protocol(split)
+    protocol = protocol or default_protocol(split, geometry)
     if protocol != POINTS and split.geometry == "point":
         raise UserError(f"The protocol {protocol} scores boxes, and the labels are points. Use --protocol points.")
     if protocol != POINTS and radius is not None:
@@ -232,6 +250,20 @@ def _no_objects(split: Split) -> UserError:
 def _unknown_classes(unknown: Counter[str]) -> list[str]:
     listed = ", ".join(f"{name!r} ({count:,})" for name, count in unknown.most_common())
     return [f"Detections of classes that the data lacks are left out: {listed}."] if unknown else []
+
+
+def _shape_notes(split: Split, geometry: GeometryName, protocol: str) -> list[str]:
+    """Says where the protocol, the labels and the detections do not all mean the same kind of box."""
+    if geometry == "oriented" and protocol != DOTA:
+        fix = "--protocol dota scores the boxes themselves" if has_outlines(split) else "the labels are upright too"
+        return [f"Oriented boxes are scored by their upright bounds under {protocol}; {fix}."]
+    if protocol == DOTA and (geometry == "oriented") != has_outlines(split):
+        upright, rotated = ("labels", "detections") if geometry == "oriented" else ("detections", "labels")
+        return [
+            f"The {upright} are upright and the {rotated} are not, so a turned object can hardly be matched. "
+            "--protocol voc compares their bounds."
+        ]
+    return []
 
 
 def _notes(prepared: ScoringInput, classes: int, cap: int | None) -> tuple[str, ...]:

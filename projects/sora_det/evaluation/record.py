@@ -13,6 +13,7 @@ from sora_det.common.files import write_file
 from sora_det.common.limits import MAX_TEXT_BYTES
 from sora_det.common.reading import read_file
 from sora_det.datasets.annotations import Split
+from sora_det.evaluation.columns import geometry_of
 from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.protocols import choose_protocol, detection_cap, score
 from sora_det.evaluation.scores import Scores
@@ -47,6 +48,8 @@ def write_record(
         same = scores.protocol == "ultralytics"
         papers = (scores if same else score(split, detections, "ultralytics", warn=False)).to_json()
     known = {key: value for key, value in (extra or {}).items() if value is not None}
+    if geometry_of(detections) == "oriented":
+        known["oriented"] = True
     values = (FORMAT_VERSION, name, split.format, split.name, len(split), scores.to_json(), papers, known)
     path = Path(folder, FILE_NAME)
     write_file(path, json.dumps(dict(zip(_KEYS, values, strict=True)), indent=1) + "\n")

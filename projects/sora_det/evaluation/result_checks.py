@@ -36,7 +36,8 @@ class ResultCheck:
         objects = gather_ground_truth(split)
         self._objects = objects[objects.kinds == Kind.OBJECT]
         self._picks = np.argsort(-detections.scores, kind="stable")[: min(_SAMPLE, len(self._objects))]
-        self._sample = detections[self._picks]
+        best = detections[self._picks]
+        self._sample = Detections(best.bounds, best.scores, best.labels, best.classes)
 
     def choose_images(self, by_id: np.ndarray, by_stem: np.ndarray) -> np.ndarray:
         """Each detection's image, where its number is the id of one image and the stem of another."""

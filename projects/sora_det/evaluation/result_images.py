@@ -85,6 +85,21 @@ def find_images(path: Path, split: Split, keys: list[tuple[int | str | None, str
     return np.array([images[key] for key in keys], np.int64)
 
 
+def find_stems(source: Path, split: Split, stems: Sequence[str]) -> np.ndarray:
+    """The image of each stem, with or without a suffix. Where the data's stems repeat, its ids stand for them."""
+    index = _Index(split)
+
+    def find(stem: str) -> int:
+        if stem in index.ids and isinstance(split.image_ids[index.ids[stem]], str):
+            return index.ids[stem]
+        image = index.by_stem(stem)
+        return image if image != ABSENT else index.by_stem(PurePosixPath(stem).stem, stem)
+
+    images = [find(stem) for stem in stems]
+    _report_strays(source, split, [s for s, image in zip(stems, images, strict=True) if image == ABSENT], len(stems))
+    return np.array(images, np.int64)
+
+
 def images_by_stem(split: Split, keys: list[tuple[int | str | None, str | None]]) -> np.ndarray | None:
     """The image of each key if all are bare ids and each is the stem of exactly one image; else None."""
     stems, images = _Index(split).stems, {}
@@ -147,7 +162,7 @@ def pair_files(source: Path, names: Iterable[str], split: Split) -> dict[int, st
         else:
             files[image] = name
     if not files and not strays:
-        raise UserError(f"{source}: holds no results. Give a COCO results file, or VisDrone's text files.")
+        raise UserError(f"{source}: holds no results. Give a COCO results file, or DOTA's or VisDrone's text files.")
     _report_strays(source, split, strays, len(files) + len(strays))
     warn_about([path for n, path in enumerate(split.paths) if n not in files], "no result file, so nothing detected")
     return files

@@ -1,4 +1,4 @@
-"""Result files: COCO's JSON list and VisDrone's text. Each format is written in one place, here."""
+"""Result files: COCO's JSON list, VisDrone's text and DOTA's Task1 files. Each is written in one place, here."""
 
 from __future__ import annotations
 
@@ -14,43 +14,63 @@ import msgspec
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.common.files import atomic_path, write_file
+from sora_det.common.files import atomic_path, common_folder, write_file
+from sora_det.common.names import one_line
 from sora_det.datasets.annotations import NO_CLASS, Split, class_places
 from sora_det.datasets.readers.visdrone import CATEGORIES
-from sora_det.evaluation import result_readers
+from sora_det.evaluation import result_readers, task1
+from sora_det.evaluation.columns import geometry_of
 from sora_det.geometry.boxes import to_xywh
-from sora_det.geometry.detections import Detections
+from sora_det.geometry.detections import Detections, best_first
 
 PREDICTIONS = "predictions.json"
 _BOX_DECIMALS, _SCORE_DECIMALS = 3, 6
 _SUBMISSION_KEYS = ("image_id", "category_id", "bbox", "score")
 
 
-def read_results(path: str | Path, split: Split) -> list[Detections]:
+def results_source(path: str | Path | Sequence[str | Path]) -> Path:
+    """The file or folder of some results; for several files, the folder that holds them."""
+    return Path(path if isinstance(path, str | Path) else common_folder(map(str, path)))
+
+
+def read_results(path: str | Path | Sequence[str | Path], split: Split) -> list[Detections]:
     """One `Detections` per image of the split, each in the order of its file.
 
-    `path` is a COCO results file, a folder with a `predictions.json`, or VisDrone text: a folder, a zip or one file.
+    `path` is a COCO results file, a folder with a `predictions.json`, or DOTA's Task1 or VisDrone's text files: one or
+    several, or a folder or zip of them. Task1 files, and COCO results with `polygon`, give oriented boxes.
     """
-    path = Path(path).expanduser()
-    if not os.path.exists(path):
-        raise UserError(f"{path}: does not exist. Give a COCO results file, or a folder or zip of VisDrone's text.")
+    paths = [Path(each).expanduser() for each in ([path] if isinstance(path, str | Path) else path)]
+    for each in paths:
+        if not os.path.exists(each):
+            raise UserError(
+                f"{each}: does not exist. Give a COCO results file, or a folder or zip of DOTA's or VisDrone's text."
+            )
+        if len(paths) > 1 and each.suffix.lower() != ".txt":
+            raise UserError(f"{each}: is one of several results, and only text files are joined. Score it alone.")
+    path = results_source(paths)
+    if len(paths) > 1:
+        return result_readers.read_texts(path, list(map(str, dict.fromkeys(paths))), split)
     if os.path.isfile(path / PREDICTIONS):
         path = path / PREDICTIONS
     if path.is_dir():
-        return result_readers.read_visdrone(path, [str(file) for file in path.rglob("*")], split)
+        return result_readers.read_texts(path, [str(file) for file in path.rglob("*")], split)
     if path.suffix.lower() == ".txt":
-        return result_readers.read_visdrone(path, [str(path)], split)
+        return result_readers.read_texts(path, [str(path)], split)
     if path.suffix.lower() == ".zip":
-        return result_readers.read_visdrone_zip(path, split)
+        return result_readers.read_zip(path, split)
     return result_readers.read_coco(path, split)
 
 
 def coco_records(
     detections: Detections, image_id: int | str, file_name: str, category_ids: Sequence[int] | None = None
 ) -> list[dict[str, Any]]:
-    """One image's entries of `predictions.json`. `category_ids` has an id for each of the detections' classes."""
+    """One image's entries of `predictions.json`. `category_ids` has an id for each of the detections' classes.
+
+    An oriented box has its upright bounds as `bbox`, and x and y of its four corners as `polygon`.
+    """
     ids = range(1, len(detections.classes) + 1) if category_ids is None else category_ids
-    return [
+    detections = _finite(detections)
+    records = [
         {
             "image_id": image_id,
             "file_name": file_name,
@@ -61,15 +81,36 @@ def coco_records(
         }
         for box, score, label in _rows(detections)
     ]
+    if detections.geometry == "oriented":
+        for record, polygon in zip(records, flat_polygons(detections).tolist(), strict=True):
+            record["polygon"] = polygon
+    return records
+
+
+def flat_polygons(detections: Detections) -> np.ndarray:
+    """`(N, 8)`: x and y of each box's corners, rounded as in all result files."""
+    return detections.polygons.astype(np.float64).reshape(-1, 8).round(_BOX_DECIMALS) + 0.0  # no "-0.0"
 
 
 def visdrone_text(detections: Detections, category_ids: Sequence[int] | None = None) -> str:
     """One image's rows of a VisDrone submission, best first, because the toolkit's cap goes by file order."""
     ids = _visdrone_ids(detections.classes) if category_ids is None else category_ids
-    rows = _rows(detections[np.argsort(-detections.scores, kind="stable")])
+    rows = _rows(_finite(best_first(detections)))
     # The JSON encoder prints numbers several times faster than Python does.
     lines = msgspec.json.Encoder().encode_lines((*box, score, ids[label], -1, -1) for box, score, label in rows)
     return lines.translate(None, b"[]").decode()
+
+
+def task1_files(classes: Sequence[str], images: Iterable[tuple[str, Detections]]) -> dict[str, list[bytes]]:
+    """The lines of a DOTA submission, by file name, from each image's stem and detections. Every class has a file."""
+    lines: list[list[bytes]] = [[] for _ in classes]
+    for stem, detections in images:
+        start, detections = one_line(stem).encode(), _finite(detections)
+        rows = np.column_stack([detections.scores.astype(np.float64).round(_SCORE_DECIMALS), flat_polygons(detections)])
+        for label in np.unique(detections.labels).tolist():
+            text = msgspec.json.Encoder().encode_lines(rows[detections.labels == label].tolist())
+            lines[label].append(text.translate(None, b"]").replace(b",", b" ").replace(b"[", start + b" "))
+    return dict(zip(task1.file_names(classes), lines, strict=True))
 
 
 def json_list(parts: Iterable[list[dict[str, Any]]]) -> Iterator[bytes]:
@@ -81,7 +122,7 @@ def json_list(parts: Iterable[list[dict[str, Any]]]) -> Iterator[bytes]:
 
 
 def write_results(split: Split, detections: Sequence[Detections], out_dir: str | Path) -> list[Path]:
-    """Write `predictions.json`, and for VisDrone and SeaDronesSee a submission. Returns the files.
+    """Write `predictions.json`, and a submission for VisDrone, SeaDronesSee or oriented boxes. Returns the files.
 
     Detections of classes that the data lacks have no id in it, and are left out.
     """
@@ -102,9 +143,15 @@ def write_results(split: Split, detections: Sequence[Detections], out_dir: str |
         _write_list(files[1], ([{key: each[key] for key in _SUBMISSION_KEYS} for each in part] for part in records()))
     elif split.format == "visdrone":
         files.append(Path(out_dir, "submission.zip"))
-        with atomic_path(files[1]) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
-            for each, stem in zip(known, split.image_ids, strict=True):
-                archive.writestr(f"{stem}.txt", visdrone_text(each, split.category_ids))
+        texts = (visdrone_text(each, split.category_ids).encode() for each in known)
+        _write_zip(files[1], zip((f"{stem}.txt" for stem in split.image_ids), texts, strict=True))
+    elif geometry_of(detections) == "oriented":
+        files.append(Path(out_dir, "submission.zip"))
+        stems = (
+            n if isinstance(n, str) else Path(path).stem for n, path in zip(split.image_ids, split.paths, strict=True)
+        )
+        by_class = task1_files(split.classes, zip(stems, known, strict=True))
+        _write_zip(files[1], ((name, b"".join(lines)) for name, lines in by_class.items()))
     return files
 
 
@@ -121,8 +168,19 @@ def _write_list(path: Path, parts: Iterable[list[dict[str, Any]]]) -> None:
     write_file(path, b"".join(json_list(parts)))
 
 
+def _write_zip(path: Path, members: Iterable[tuple[str, bytes]]) -> None:
+    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
+        for name, content in members:
+            archive.writestr(name, content)
+
+
+def _finite(detections: Detections) -> Detections:
+    """Without the rows of a network that has diverged, which scoring leaves out too."""
+    finite = np.isfinite(detections.boxes.sum(axis=1) + detections.scores)
+    return detections if finite.all() else detections[finite]
+
+
 def _rows(detections: Detections) -> zip[tuple[list[float], float, int]]:
-    detections = detections[np.isfinite(detections.boxes.sum(axis=1) + detections.scores)]  # as in scoring
-    boxes_xywh = to_xywh(detections.boxes.astype(np.float64)).round(_BOX_DECIMALS)
+    boxes_xywh = to_xywh(detections.bounds.astype(np.float64)).round(_BOX_DECIMALS)
     scores = detections.scores.astype(np.float64).round(_SCORE_DECIMALS)
     return zip(boxes_xywh.tolist(), scores.tolist(), detections.labels.tolist(), strict=True)

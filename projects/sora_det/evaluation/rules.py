@@ -1,4 +1,4 @@
-"""What sets the four box protocols apart, as data, and the rows that each of them scores."""
+"""What sets the box protocols apart, as data, and the rows that each of them scores."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from sora_det.evaluation.columns import (
     places,
 )
 from sora_det.evaluation.matching import Pairs, find_pairs
+from sora_det.evaluation.names import DOTA
 from sora_det.evaluation.regions import outside_regions
 from sora_det.geometry.detections import Detections
 
@@ -46,6 +47,7 @@ class Rules:
             that an excused row covers. Otherwise it tries only the row with the highest IoU.
         inclusive: a box's sides are max - min + 1.
         toolkit: VisDrone's own steps: ignored regions, flagged rows counted as objects, classes weighted by images.
+        polygons: overlaps are those of quadrilaterals, and not of their upright bounds.
     """
 
     method: str
@@ -58,6 +60,7 @@ class Rules:
     second_choice: bool = False
     inclusive: bool = False
     toolkit: bool = False
+    polygons: bool = False
 
 
 RULES = {
@@ -92,6 +95,15 @@ RULES = {
         inclusive=True,
     ),
     "ultralytics": Rules("its rule up to version 8.4.36", "AP", curves.ramped, "best", _DECIMALS),
+    DOTA: Rules(
+        "the devkit's rule for oriented boxes",
+        "AP50",
+        curves.dota_eleven_point,
+        "best",
+        _DECIMALS + 1e-9,  # an overlap must be above its threshold, by more than rounding
+        excused=(Kind.CROWD, Kind.DIFFICULT),
+        polygons=True,
+    ),
 }
 
 
@@ -124,12 +136,13 @@ class ScoringInput:
                 replace(ground_truth, boxes=ground_truth.boxes + grow),
             )
         pairs = find_pairs(detections, ground_truth, self.excused & greedy, later_wins=greedy, by_class=by_class)
+        pairs = pairs[pairs.overlaps >= self.rules.thresholds[0]]
         return pairs if greedy or not by_class else pairs.first_choices()
 
 
 def prepare(split: Split, detections: Sequence[Detections], rules: Rules, cap: int | None) -> ScoringInput:
-    ground_truth = gather_ground_truth(split)
-    predictions, unknown = gather_detections(split, detections)
+    ground_truth = gather_ground_truth(split, polygons=rules.polygons)
+    predictions, unknown = gather_detections(split, detections, polygons=rules.polygons)
     regions = ground_truth[ground_truth.kinds == Kind.REGION]
     ground_truth = ground_truth[
         (ground_truth.labels != NO_CLASS) & np.isin(ground_truth.kinds, (Kind.OBJECT, *rules.excused))

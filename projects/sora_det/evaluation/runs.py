@@ -15,7 +15,7 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
-from sora_det.evaluation.names import POINTS
+from sora_det.evaluation.names import DOTA, POINTS
 from sora_det.evaluation.record import FILE_NAME, read_json, read_record
 from sora_det.evaluation.rules import RULES
 from sora_det.evaluation.scores import describe_cap
@@ -65,6 +65,7 @@ class _Extra(msgspec.Struct):
     precision: str | None = None
     runtime: str | None = None
     int8: bool = False
+    oriented: bool = False
     weights: str | None = None
 
 
@@ -215,15 +216,16 @@ def _read_run(path: Path, protocol: str | None) -> Run:
         values={key: value for key, value in values.items() if value is not None},
         classes={name: {"AP": row.AP, "AP50": row.AP50} for name, row in scores.per_class.items() if row.objects},
         device=extra.device,
-        options=_options(extra),
+        options=_options(extra, scores.protocol),
         training=training,
         config=training.config if training and unnamed else None,
     )
 
 
-def _options(extra: _Extra) -> str:
+def _options(extra: _Extra, protocol: str) -> str:
     exported = Path(extra.weights or "").suffix.lower() in (".onnx", ".xml")
     options = (
+        extra.oriented != (protocol == DOTA) and ("bounds of oriented boxes" if extra.oriented else "upright boxes"),
         extra.members > 1 and f"ensemble of {extra.members}",
         extra.tile not in ("auto", "off") and f"tile {extra.tile}",
         extra.tta and "TTA",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from sora_det.datasets.dataset import DataOptions, open_dataset
 from sora_det.evaluation.points import with_gsd
 from sora_det.evaluation.protocols import score
 from sora_det.evaluation.record import FILE_NAME, read_record, write_record
-from sora_det.evaluation.results import PREDICTIONS, read_results
+from sora_det.evaluation.results import PREDICTIONS, read_results, results_source
 from sora_det.evaluation.scores import Scores
 from sora_det.evaluation.thresholds import counts_at
 
@@ -25,7 +26,7 @@ _REPORT = "report.html"
 
 def score_results(
     data: str | Path,
-    results: str | Path,
+    results: str | Path | Sequence[str | Path],
     *,
     data_options: DataOptions | None = None,
     split: str | None = None,
@@ -58,9 +59,10 @@ def score_results(
     if out is not None:
         from sora_det.visualization.report import write_report  # here, since its imports outlast a small scoring
 
-        name = name or _name(Path(results).resolve())
-        record = write_record(out, name, chosen, detections, scores, {"command": command, "results": str(results)})
-        facts = {"Data": str(data), "Results": str(results)}
+        source = results_source(results)
+        name = name or _name(source.resolve())
+        record = write_record(out, name, chosen, detections, scores, {"command": command, "results": str(source)})
+        facts = {"Data": str(data), "Results": str(source)}
         report = write_report(
             Path(out, _REPORT), title=name, split=chosen, detections=detections, scores=scores, facts=facts
         )

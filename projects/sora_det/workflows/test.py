@@ -74,7 +74,7 @@ def test(
     if chosen.classes == (NAMELESS,) and len(specs[0].classes) == 1:
         chosen = chosen.with_classes(specs[0].classes)
     check_classes(members, chosen)
-    protocol = choose_protocol(chosen, protocol or (POINTS if specs[0].geometry == "point" else None), radius)
+    protocol = choose_protocol(chosen, protocol, radius, specs[0].geometry)
     if specs[0].geometry == "point" and protocol != POINTS:
         raise UserError(f"{members[0].path}: finds points, and {protocol} scores boxes. Use --protocol points.")
     check_images(chosen)
