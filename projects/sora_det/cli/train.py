@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch", type=positive, metavar="N", help="images per iteration and process")
     parser.add_argument("--size", type=positive, metavar="N", help="the images' long side, a multiple of 32")
+    parser.add_argument("--oriented", action="store_true", help="learn oriented boxes from rotated boxes or polygons")
     parser.add_argument(
         "--weights", nargs="?", const="bundled", metavar="W", help="fine-tune these weights; alone, the bundled ones"
     )
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     from sora_det.workflows.train import train
 
     names: tuple[str, ...] = ("work_dir", "epochs", "minutes", "batch", "size", "weights", "transfer", "backbone")
-    names += ("splits", "amp", "auto_scale_lr", "device", "launcher", "verbose")
+    names += ("splits", "oriented", "amp", "auto_scale_lr", "device", "launcher", "verbose")
     note_local_rank(args)
     train(
         args.config,

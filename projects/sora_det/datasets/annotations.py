@@ -8,14 +8,16 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import normalise_name
+from sora_det.geometry import oriented
 from sora_det.geometry.boxes import area, clip, expand_ranges
+from sora_det.geometry.kinds import GeometryName
 from sora_det.media.bands import RGB
 
 if TYPE_CHECKING:
@@ -70,6 +72,23 @@ class Polygons:
     def take(self, rows: np.ndarray) -> Polygons:
         return LazyPolygons(partial(_take_polygons, self, rows))
 
+    def shifted(self, by: np.ndarray) -> Polygons:
+        return Polygons(self.offsets, self.vertices + by)
+
+    def rectangles(self, boxes: np.ndarray) -> np.ndarray:
+        """float64 `(N, 5)`: the least rectangle around each outline. A row without one keeps its box of `boxes`."""
+        rows, counts = oriented.from_xyxy(boxes), np.diff(self.offsets)
+        quadrilaterals = np.flatnonzero(counts == 4)
+        rows[quadrilaterals] = oriented.from_polygons(self.vertices[self.offsets[quadrilaterals, None] + np.arange(4)])
+        if others := np.flatnonzero((counts > 2) & (counts != 4)).tolist():
+            import cv2
+
+            for row in others:
+                origin = self[row][0]  # OpenCV works in float32, which is coarse far into a raster
+                centre, sides, degrees = cv2.minAreaRect((self[row] - origin).astype(np.float32))
+                rows[row] = *(origin + centre), *sides, np.radians(degrees)
+        return rows
+
 
 class LazyPolygons(Polygons):
     """Made when first looked at. Outlines can be most of a file, and most jobs need none."""
@@ -120,7 +139,8 @@ class Split:
             all coordinates are then the window's.
         gsds: float64 `(I,)`: metres per pixel where the annotations or the georeference say, else NaN.
         groups: `(I,)`: a name or number for each image's flight, sequence or place. "" for none.
-        geometry: what an object is. A point's row is a box of no size.
+        geometry: what an object is. A point's row is a box of no size. Only `as_oriented` gives "oriented";
+            `boxes` and `objects` are xyxy all the same.
         known: bool `(I, C)`: the classes that each image was labelled for; None if all were.
         polygons: the outline of each row that was drawn as a polygon or a rotated box. `boxes` encloses it.
         angles: float64 `(N,)`: radians clockwise for rows drawn as rotated boxes, else NaN.
@@ -142,7 +162,7 @@ class Split:
     windows: np.ndarray | None = None
     gsds: np.ndarray | None = None
     groups: np.ndarray | None = None
-    geometry: Literal["box", "point"] = "box"
+    geometry: GeometryName = "box"
     known: np.ndarray | None = None
     polygons: Polygons | None = None
     angles: np.ndarray | None = None
@@ -175,11 +195,36 @@ class Split:
 
     def objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """One image's objects, clipped, without those that are lost by it: float32 `(N, 4)` boxes and int64 labels."""
-        return self._clean(index, objects=True)
+        rows, boxes = self._clean(index, objects=True)
+        return boxes, self.labels[rows]
+
+    def oriented_objects(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """`objects` as float32 `(N, 5)` oriented boxes. One with only a corner past the image's edge stays whole."""
+        rows = self._clean(index, objects=True)[0]
+        frame = np.array([0, 0, *self.shapes[index, ::-1]])
+        return oriented.clip(self.oriented_boxes()[rows], frame).astype(np.float32), self.labels[rows]
+
+    def oriented_boxes(self) -> np.ndarray:
+        """float64 `(N, 5)`, not clipped: each row's least rectangle, with the long side as its width. Read only."""
+        return self._oriented_boxes
+
+    @cached_property
+    def _oriented_boxes(self) -> np.ndarray:
+        rows = self.polygons.rectangles(self.boxes) if self.polygons else oriented.from_xyxy(self.boxes)
+        return oriented.canonical(rows)
+
+    def as_oriented(self) -> Split:
+        """The same rows, to be learned and scored as oriented boxes."""
+        if self.geometry == "point":
+            raise UserError(
+                f"{self.paths[0]}: is labelled with points, which have no angle. Oriented boxes need labels that are "
+                "rotated boxes or polygons."
+            )
+        return self if self.geometry == "oriented" else replace(self, geometry="oriented")
 
     def ignored(self, index: int) -> np.ndarray:
         """float32 `(M, 4)`: where one image says nothing about background."""
-        return self._clean(index, objects=False)[0]
+        return self._clean(index, objects=False)[1]
 
     @property
     def owners(self) -> np.ndarray:
@@ -261,12 +306,13 @@ class Split:
         return (np.abs(clipped - boxes) <= 0.5).all(axis=1) if self.geometry == "point" else area(clipped) > 0
 
     def _clean(self, index: int, *, objects: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of an image's usable objects, or of its other rows, and their clipped boxes."""
         rows = slice(self.offsets[index], self.offsets[index + 1])
         height, width = self.shapes[index]
         boxes = clip(self.boxes[rows], width, height).astype(np.float32)
         usable = self._usable(self.boxes[rows], boxes) if objects else area(boxes) > 0
         keep = ((self.kinds[rows] == Kind.OBJECT) == objects) & usable
-        return boxes[keep], self.labels[rows][keep]
+        return rows.start + np.flatnonzero(keep), boxes[keep]
 
 
 _IMAGE_COLUMNS = ("shapes", "windows", "gsds", "groups", "known")

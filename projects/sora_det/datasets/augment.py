@@ -1,4 +1,4 @@
-"""The papers' augmentation: mosaic, scale, shift, flip, MixUp and colour jitter.
+"""The papers' augmentation: mosaic, scale, shift, flip, MixUp and colour jitter; and rotation, for oriented boxes.
 
 The usual mosaic pastes four images on a canvas of twice the input size and then warps it. Here the canvas is
 only a frame of reference: each image is warped once, straight into its part of the output.
@@ -14,6 +14,8 @@ import cv2
 import numpy as np
 
 from sora_det.common.limits import MAX_SIZE
+from sora_det.datasets.rotation import Turn, check_rotation, draw_turn, move_oriented, move_regions
+from sora_det.geometry import oriented
 from sora_det.geometry.boxes import area
 from sora_det.geometry.resize import PAD_MULTIPLE, PAD_VALUE
 
@@ -25,6 +27,7 @@ MAX_ASPECT = 100
 class Sample(NamedTuple):
     """uint8 `(H, W, bands)`; float32 `(N, 4)` boxes, int64 labels and `(M, 4)` ignored regions, in its pixels.
 
+    Oriented boxes are `(N, 5)`, and their ignored regions upright all the same.
     `known` is bool `(C,)`, the classes that it was labelled for; None for all.
     """
 
@@ -36,12 +39,13 @@ class Sample(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A sample drawn at `point * gain + offset`, inside `window`, whose rows are its two corners."""
+    """A sample drawn at `point * gain + offset`, and then turned, inside `window`, whose rows are its two corners."""
 
     part: Sample
     gain: np.ndarray
     offset: np.ndarray
     window: np.ndarray
+    turn: Turn | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Augmentation:
         translate: the largest shift, as a fraction of `size`.
         flip: the chance of a horizontal flip.
         hsv: the largest change of hue (in turns), and of saturation and value (as fractions).
+        rotate: the largest rotation of an image, in degrees either way; 180 gives any angle. For oriented boxes only.
+        rotate_chance: the chance that an image is rotated.
     """
 
     size: int = 640
@@ -67,10 +73,13 @@ class Augmentation:
     translate: float = 0.1
     flip: float = 0.5
     hsv: Sequence[float] = (0.015, 0.7, 0.4)
+    rotate: float = 0
+    rotate_chance: float = 0.5
 
     def __post_init__(self) -> None:
         check_side("size", self.size)
         check_zoom("scale", self.scale)
+        check_rotation(self.rotate, self.rotate_chance)
 
 
 def check_side(name: str, side: int) -> None:
@@ -89,6 +98,7 @@ def compose(
     rng: np.random.Generator,
     long_sides: Sequence[float] | None = None,
     point_side: float | None = None,
+    round_classes: np.ndarray | None = None,
 ) -> Sample:
     """One image in the middle of the canvas, or four around a random point; zoomed, shifted and perhaps flipped.
 
@@ -107,7 +117,8 @@ def compose(
         corner = size - extent / 2 if len(parts) == 1 else meeting - extent * [1 - quadrant % 2, 1 - quadrant // 2]
         on_canvas = np.clip([corner, corner + extent], 0, 2 * size)
         window = np.clip(np.sort(on_canvas * zoom + shift, axis=0), 0, size).round().astype(int)
-        pieces.append(Piece(part, fit * zoom, corner * zoom + shift, window))
+        turn = draw_turn(settings.rotate, settings.rotate_chance, window.mean(0), round_classes, rng)
+        pieces.append(Piece(part, fit * zoom, corner * zoom + shift, window, turn))
     return assemble(pieces, size, point_side)
 
 
@@ -115,19 +126,19 @@ def assemble(pieces: Sequence[Piece], side: int, point_side: float | None = None
     """A square sample that shows the pieces, and padding elsewhere. Points become boxes of `point_side`."""
     image = np.full((side, side, pieces[0].part.image.shape[2]), PAD_VALUE, np.uint8)
     placed = [_place(image, piece, point_side) for piece in pieces if (piece.window[1] > piece.window[0]).all()]
-    nothing = np.zeros((0, 4), np.float32), np.zeros(0, np.int64), np.zeros((0, 4), np.float32)
+    columns = pieces[0].part.boxes.shape[1]
+    nothing = np.zeros((0, columns), np.float32), np.zeros(0, np.int64), np.zeros((0, 4), np.float32)
     return Sample(image, *map(np.concatenate, zip(nothing, *placed, strict=True)))
 
 
 def _place(output: np.ndarray, piece: Piece, point_side: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draw a piece, and return the boxes, labels and regions that show."""
-    part, gain, offset, window = piece
-    (left, top), (right, bottom) = window.tolist()
-    # OpenCV counts from pixel centres, and boxes from pixel edges.
-    x, y = offset - window[0] + (gain - 1) / 2
-    matrix, sides = np.array([[gain[0], 0, x], [0, gain[1], y]]), (right - left, bottom - top)
-    warped = cv2.warpAffine(part.image, matrix, sides, borderMode=cv2.BORDER_REPLICATE)
-    output[top:bottom, left:right] = np.atleast_3d(warped)
+    part, gain, offset, window, turn = piece
+    matrix = np.column_stack([np.diag(gain), offset])
+    matrix = matrix if turn is None else turn.after(matrix)
+    _draw(output, part.image, matrix, window, turned=turn is not None)
+    if part.boxes.shape[1] == 5:
+        return _oriented_labels(piece, matrix)
 
     def move(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         whole = np.sort(boxes.reshape(-1, 2, 2) * gain + offset, axis=1)
@@ -135,13 +146,45 @@ def _place(output: np.ndarray, piece: Piece, point_side: float | None) -> tuple[
 
     whole, boxes = move(part.boxes)
     if point_side is None:
-        short, long = np.sort(boxes[:, 2:] - boxes[:, :2]).T
-        keep = (short > MIN_SIDE - 1e-3) & (long < MAX_ASPECT * short) & (area(boxes) >= MIN_VISIBLE * area(whole))
+        keep = _learnable(boxes[:, 2:] - boxes[:, :2], area(whole))
     else:  # not clipped, which would move its centre
         keep = (np.abs(whole - boxes) < 0.5).all(1)
         boxes = boxes + np.array([-0.5, -0.5, 0.5, 0.5], np.float32) * np.float32(point_side)
     ignored = move(part.ignored)[1]
     return boxes[keep], part.labels[keep], ignored[area(ignored) > 0]
+
+
+def _draw(output: np.ndarray, image: np.ndarray, matrix: np.ndarray, window: np.ndarray, *, turned: bool) -> None:
+    """An image that is not turned fills its window, and one that is may leave corners of padding."""
+    (left, top), (right, bottom) = window.tolist()
+    # OpenCV counts from pixel centres, and boxes from pixel edges.
+    shift = matrix[:, 2] - window[0] + (matrix[:, :2].sum(1) - 1) / 2
+    border = cv2.BORDER_CONSTANT if turned else cv2.BORDER_REPLICATE
+    matrix, sides = np.column_stack([matrix[:, :2], shift]), (right - left, bottom - top)
+    warped = cv2.warpAffine(image, matrix, sides, borderMode=border, borderValue=(PAD_VALUE,) * 4)
+    output[top:bottom, left:right] = np.atleast_3d(warped)
+
+
+def _oriented_labels(piece: Piece, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A box that an edge cuts keeps its angle, and shrinks to the part that shows."""
+    part, window, turn = piece.part, piece.window.ravel(), piece.turn
+    boxes, ignored, frame = part.boxes.astype(np.float64), part.ignored, np.array([0, 0, *part.image.shape[1::-1]])
+    whole = oriented.area(boxes) * np.abs(piece.gain.prod())
+    if turn is not None:  # the part's own edges may then cross the window
+        boxes, ignored = oriented.clip(boxes, frame), np.clip(ignored, 0, np.tile(frame[2:], 2))
+    boxes = move_oriented(boxes, matrix)
+    if turn is not None and turn.round_classes is not None:
+        boxes[turn.round_classes[part.labels], 4] = 0
+    boxes = oriented.clip(boxes, window).astype(np.float32)
+    keep = _learnable(boxes[:, 2:4], whole)
+    ignored = np.clip(move_regions(ignored, matrix), np.tile(window[:2], 2), np.tile(window[2:], 2))
+    return boxes[keep], part.labels[keep], ignored[area(ignored) > 0].astype(np.float32)
+
+
+def _learnable(sides: np.ndarray, whole_areas: np.ndarray) -> np.ndarray:
+    """Which boxes, cut to these `(N, 2)` sides, show enough of their object."""
+    short, long = np.sort(sides).T
+    return (short > MIN_SIDE - 1e-3) & (long < MAX_ASPECT * short) & (short * long >= MIN_VISIBLE * whole_areas)
 
 
 def mix(a: Sample, b: Sample, rng: np.random.Generator) -> Sample:
@@ -155,7 +198,11 @@ def transpose(sample: Sample) -> Sample:
     """With flips along both axes, this gives every quarter turn."""
     swapped = [1, 0, 3, 2]
     image = np.ascontiguousarray(sample.image.swapaxes(0, 1))
-    return sample._replace(image=image, boxes=sample.boxes[:, swapped], ignored=sample.ignored[:, swapped])
+    if sample.boxes.shape[1] == 5:
+        boxes = move_oriented(sample.boxes, np.array([[0, 1, 0], [1, 0, 0]])).astype(np.float32)
+    else:
+        boxes = sample.boxes[:, swapped]
+    return sample._replace(image=image, boxes=boxes, ignored=sample.ignored[:, swapped])
 
 
 def jitter_colours(image: np.ndarray, limits: Sequence[float], rng: np.random.Generator) -> None:

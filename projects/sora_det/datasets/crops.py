@@ -16,6 +16,7 @@ import numpy as np
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Piece, Sample, assemble, check_side, check_zoom, jitter_colours, transpose
 from sora_det.datasets.objects import Objects
+from sora_det.datasets.rotation import check_rotation, draw_turn
 from sora_det.datasets.training import Draw
 from sora_det.datasets.training_images import TrainingImages
 
@@ -31,7 +32,7 @@ class Cropping:
     on_objects: the chance that a piece is placed over an object instead of anywhere.
     rarity: 0 draws every object equally often, and 1 every class.
     turn: whether crops take every quarter turn, as views from straight above may.
-    flip, hsv: as in `Augmentation`.
+    flip, hsv, rotate, rotate_chance: as in `Augmentation`.
     """
 
     side: int = 224
@@ -43,12 +44,15 @@ class Cropping:
     turn: bool = False
     flip: float = 0.5
     hsv: Sequence[float] = (0.015, 0.7, 0.4)
+    rotate: float = 0
+    rotate_chance: float = 0.5
 
     def __post_init__(self) -> None:
         check_side("side", self.side)
         if self.per_epoch is not None and not (isinstance(self.per_epoch, int) and self.per_epoch > 0):
             raise ValueError(f"per_epoch is {self.per_epoch}; give a whole number above 0")
         check_zoom("zoom", self.zoom)
+        check_rotation(self.rotate, self.rotate_chance)
 
     @property
     def detail(self) -> float:
@@ -109,11 +113,14 @@ class CropSet:
         corner = np.clip(corner, *np.sort([window[0], window[1] - extent], axis=0))
         shown = np.clip([corner, corner + extent], *window).round().astype(int)
         gain, offset = np.where(mirrored, -zoom, zoom), corner + mirrored * extent
+        # A rotation about the point keeps its object in the window.
+        pivot = offset + gain * point * sides
+        turn = draw_turn(settings.rotate, settings.rotate_chance, pivot, self.images.round_classes, rng)
+        shown, needed = (shown, shown) if turn is None else (window, turn.source(window))
         margin = np.array([[-2], [2]]) / min(zoom, 1)  # for the interpolation
-        part, covered = self.images.load(index, np.sort((shown - offset) / gain, axis=0) + margin)
-        return Piece(
-            part, gain * (covered[1] - covered[0]) / part.image.shape[1::-1], offset + gain * covered[0], shown
-        )
+        part, covered = self.images.load(index, np.sort((needed - offset) / gain, axis=0) + margin)
+        part_gain = gain * (covered[1] - covered[0]) / part.image.shape[1::-1]
+        return Piece(part, part_gain, offset + gain * covered[0], shown, turn)
 
 
 def _pick(running_odds: np.ndarray, rng: np.random.Generator) -> int:

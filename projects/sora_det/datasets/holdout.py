@@ -83,8 +83,8 @@ def cut_in_two(split: Split) -> tuple[Split, Split] | None:
             labels=np.where(own, split.labels[rows], NO_CLASS),
             kinds=np.where(own, split.kinds[rows], Kind.REGION).astype(np.uint8),
             areas=split.areas[rows],
-            polygons=None,
-            angles=None,
+            polygons=split.polygons and split.polygons.take(rows).shifted(-shift),
+            angles=None if split.angles is None else split.angles[rows],
         )
         parts.append(part)
     return parts[0], parts[1]

@@ -160,4 +160,4 @@ def _object_sides(split: Split) -> np.ndarray:
     if split.geometry == "point":
         own = point_side(split) / _relative_zooms(split, _are_frames(split))[objects.images]
         return np.column_stack([own, own])
-    return objects.boxes[:, 2:] - objects.boxes[:, :2]
+    return objects.sides

@@ -61,7 +61,7 @@ class TrainingSet:
 
     def _compose(self, indices: list[int], rng: np.random.Generator) -> Sample:
         parts, long_sides = zip(*(self._load(index, rng) for index in indices), strict=True)
-        return compose(parts, self.augmentation, rng, long_sides, self.images.point_side)
+        return compose(parts, self.augmentation, rng, long_sides, self.images.point_side, self.images.round_classes)
 
     def _load(self, index: int, rng: np.random.Generator) -> tuple[Sample, float]:
         """An image or a window of it, and its long side in input pixels."""

@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sora_det.datasets.angles import round_classes
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Sample
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.rotation import move_oriented
 from sora_det.datasets.scale import TrainingScale, image_zooms, measure_scale
+from sora_det.geometry import oriented
 
 
 class TrainingImages:
@@ -22,6 +25,7 @@ class TrainingImages:
     Attributes:
         zooms: `(I,)`, input pixels per pixel of each image.
         point_side: in input pixels, of the box that stands for a point; None if the objects are boxes.
+        round_classes: bool `(C,)`, the classes whose boxes rotation leaves upright; None unless the split is oriented.
         label_sets: `(I,)`, equal for images that were labelled for the same classes. Only those share a sample.
     """
 
@@ -39,6 +43,7 @@ class TrainingImages:
         self.point_side = None
         if split.geometry == "point":
             self.point_side = max(self.scale.object_sides or measure_scale(split, size, self.scale.zoom).object_sides)
+        self.round_classes = round_classes(split) if split.geometry == "oriented" else None
         self.label_sets = np.zeros(len(split), np.int64)
         if split.known is not None:
             self.label_sets = np.unique(split.known, axis=0, return_inverse=True)[1].ravel()
@@ -58,7 +63,14 @@ class TrainingImages:
         def near(boxes: np.ndarray) -> np.ndarray:
             return ((boxes[:, 2:] >= covered[0]) & (boxes[:, :2] <= covered[1])).all(1)
 
-        (boxes, labels), ignored = self.split.objects(index), self.split.ignored(index)
-        shown = near(boxes)
-        moved = ((each - origin) * factors for each in (boxes[shown], ignored[near(ignored)]))
-        return Sample(image, next(moved), labels[shown], next(moved)), covered
+        if self.split.geometry == "oriented":
+            boxes, labels = self.split.oriented_objects(index)
+            shown = near(oriented.bounds(boxes))
+            matrix = np.column_stack([np.diag(factors[:2]), -(origin * factors)[:2]])
+            boxes = move_oriented(boxes[shown], matrix).astype(np.float32)
+        else:
+            boxes, labels = self.split.objects(index)
+            shown = near(boxes)
+            boxes = (boxes[shown] - origin) * factors
+        ignored = self.split.ignored(index)
+        return Sample(image, boxes, labels[shown], (ignored[near(ignored)] - origin) * factors), covered

@@ -116,7 +116,7 @@ class AerialTrainingSet(AerialDataset):
     """The training split on the fast path: cached images and our augmentation instead of a pipeline.
 
     Args:
-        size, classes, preprocessing: `TrainLoop` gives the model's.
+        size, classes, preprocessing, oriented: `TrainLoop` gives the model's.
         augmentation: the fields of `Augmentation`.
         crops: the fields of `Cropping`, to train on crops instead.
         cache_gib: the most memory that decoded images take on each machine; by default half of what is free.
@@ -136,6 +136,7 @@ class AerialTrainingSet(AerialDataset):
         crops: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
         preprocessing: Preprocessing | None = None,
+        oriented: bool = False,
     ) -> None:
         if crops is not None and augmentation:
             raise UserError(
@@ -148,8 +149,10 @@ class AerialTrainingSet(AerialDataset):
             settings = Augmentation(size=size, **(augmentation or {})) if crops is None else Cropping(**crops)
         except (TypeError, ValueError) as error:
             raise UserError(f"The augmentation cannot be used: {error}.") from error
+        if settings.rotate and not oriented:
+            raise UserError("The augmentation's `rotate` would loosen upright boxes. Add --oriented, or leave it out.")
         super().__init__(data_root, "train", roles or {}, classes, options=options)
-        self.split = with_raster_gsds(self.split)
+        self.split = with_raster_gsds(self.split.as_oriented() if oriented else self.split)
         stored = preprocessing.scale
         scale = TrainingScale(*structs.astuple(stored)) if stored else measure_scale(self.split, size)
         self.preprocessing = structs.replace(preprocessing, size=size, scale=Scale(*scale))  # type: ignore[arg-type]

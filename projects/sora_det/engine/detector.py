@@ -19,7 +19,7 @@ from sora_det.engine.optim.step import TrainingStep
 from sora_det.engine.optim.wrapper import SummingOptimWrapper
 from sora_det.engine.settings import plain
 from sora_det.inference.detector import Detector
-from sora_det.models.build import build_network, network_kind
+from sora_det.models.build import build_network, network_kind, oriented_architecture
 from sora_det.models.detectors.network import Network
 from sora_det.models.heads.decode import MAX_CANDIDATES
 from sora_det.models.samples import Postprocessing, read_ground_truth, stack_inputs, to_instances
@@ -42,7 +42,7 @@ class AerialDetector(BaseModel):
         score_thr: the lowest score that `predict` returns.
         source_size: see `Preprocessing`.
         preprocessing: other fields of `Preprocessing`. Without a mean, an MMDetection backbone gets its usual one.
-        geometry: "box" or "point".
+        geometry: "box", "point" or "oriented"; by default the head's. Our head, assigner and loss follow it.
         data_preprocessor: MMDetection's way to give the mean, the deviation and the order of the colours.
         test_cfg: MMDetection's way to give the NMS settings; for an R-CNN, under `rcnn`.
         init_cfg: MMDetection's, for the whole network. Each part may have its own.
@@ -58,7 +58,7 @@ class AerialDetector(BaseModel):
         score_thr: float = 0.001,
         source_size: int | None = None,
         preprocessing: Mapping[str, Any] | None = None,
-        geometry: str = "box",
+        geometry: str | None = None,
         data_preprocessor: Mapping[str, Any] | None = None,
         test_cfg: Mapping[str, Any] | None = None,
         init_cfg: Any = None,
@@ -70,6 +70,8 @@ class AerialDetector(BaseModel):
         self._step: TrainingStep | None = None
         self._init_cfg = buildable(init_cfg)
         parts, self.test_cfg = buildable(architecture), buildable(test_cfg or {})
+        if geometry is not None:
+            parts = oriented_architecture(parts, geometry == "oriented")
         if network_kind(parts) == "two_stage":
             parts["test_cfg"] = self.test_cfg
             self.test_cfg = self.test_cfg.pop("rcnn", {})
@@ -89,8 +91,15 @@ class AerialDetector(BaseModel):
         self._defaults = Postprocessing(score_thr, nms_iou, max_detections)
         limits = self._defaults.updated(self.test_cfg, 1)
         described = {"architecture": without(plain(parts)), "classes": list(classes), "preprocessing": fields}
-        described |= {"nms_iou": limits.nms_iou, "max_detections": limits.max_per_img, "geometry": geometry}
+        described |= {"nms_iou": limits.nms_iou, "max_detections": limits.max_per_img, "geometry": geometry or "box"}
         self._build(msgspec.convert(described, ModelSpec), parts)
+        if geometry is None:
+            self.update_spec(geometry=self.network.geometry)
+        elif (geometry == "oriented") != (self.network.geometry == "oriented"):
+            raise ValueError(
+                f"model.geometry is {geometry!r}, which this network cannot give. Oriented boxes need a one-stage "
+                "network whose head is a DFLHead or derives from OrientedDFLHead"
+            )
 
     def _build(self, spec: ModelSpec, parts: Mapping[str, Any] | None = None) -> None:
         """From the config's own `parts`, or else from the description, which may be a stranger's."""

@@ -208,6 +208,8 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
     spare = cores // min(get_world_size(), max(1, torch.cuda.device_count())) - 1
     workers = loader.get("num_workers", min(12, max(1, spare)) if on_gpu else 0)
+    spec = model.spec
+    modelled = {"preprocessing": spec.preprocessing, "classes": spec.classes, "oriented": spec.geometry == "oriented"}
     return {
         "sampler": {"type": DrawSampler, "batch_size": loader["batch_size"], "epochs": epochs, "endless": endless},
         "collate_fn": collate,
@@ -217,5 +219,5 @@ def _complete(loader: Mapping[str, Any], runner: Runner, epochs: int, *, endless
         "multiprocessing_context": "fork" if workers and sys.platform == "linux" else None,  # starts at once
         "pin_memory": on_gpu,
         **loader,
-        "dataset": {"preprocessing": model.spec.preprocessing, "classes": model.spec.classes, **loader["dataset"]},
+        "dataset": {**modelled, **loader["dataset"]},
     }

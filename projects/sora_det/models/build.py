@@ -83,11 +83,14 @@ def network_kind(architecture: Mapping[str, Any]) -> str:
     return architecture.get("network", "two_stage" if "rpn_head" in architecture else "one_stage")
 
 
-def oriented_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
-    """A one-stage architecture with the oriented head, assigner and loss in place of the upright ones."""
+def oriented_architecture(architecture: Mapping[str, Any], oriented: bool = True) -> dict[str, Any]:
+    """The architecture with the oriented head, assigner and loss in place of the upright ones, or the reverse."""
+    if network_kind(architecture) != "one_stage" or "bbox_head" not in architecture:
+        return dict(architecture)
+    names = _ORIENTED_PARTS if oriented else {new: old for old, new in _ORIENTED_PARTS.items()}
 
-    def convert(part: Mapping[str, Any]) -> dict[str, Any]:
-        return {**part, "type": _ORIENTED_PARTS.get(part["type"], part["type"])}
+    def convert(part: Any) -> Any:
+        return {**part, "type": names[part["type"]]} if part and part.get("type") in names else part
 
     head = convert(architecture["bbox_head"])
     return {

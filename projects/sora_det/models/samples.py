@@ -10,6 +10,7 @@ import torch
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.geometry.resize import PAD_VALUE, padded_shape
 from sora_det.models.heads.decode import MAX_CANDIDATES, Candidates, suppress
 from sora_det.models.losses.targets import GroundTruth
@@ -37,8 +38,18 @@ def read_ground_truth(sample: Any) -> GroundTruth:
 
 
 def to_instances(boxes: Any, scores: Any, labels: Any) -> InstanceData:
-    """Detections as MMDetection holds them."""
-    return InstanceData(bboxes=torch.as_tensor(boxes), scores=torch.as_tensor(scores), labels=torch.as_tensor(labels))
+    """Detections as MMDetection holds them.
+
+    Its tools take `bboxes` for xyxy, so oriented boxes give their bounds there. `rboxes` has their `(N, 5)` rows,
+    and `polygons` their `(N, 4, 2)` corners.
+    """
+    boxes = torch.as_tensor(boxes)
+    instances = InstanceData(bboxes=boxes, scores=torch.as_tensor(scores), labels=torch.as_tensor(labels))
+    if boxes.shape[1] == 5:
+        kind, rows = GEOMETRIES["oriented"], boxes.detach().cpu().numpy()
+        instances.bboxes, instances.polygons = boxes.new_tensor(kind.bounds(rows)), boxes.new_tensor(kind.corners(rows))
+        instances.rboxes = boxes
+    return instances
 
 
 class Postprocessing(NamedTuple):
@@ -69,10 +80,15 @@ class Postprocessing(NamedTuple):
         """Each image's detections, in pixels of its file if `rescale`, else of the pipeline's output."""
         results = []
         for sample, boxes, scores, labels in zip(samples, *candidates, strict=True):
-            boxes = boxes.clamp(min=0).minimum(boxes.new_tensor(sample.img_shape[1::-1] * 2))
-            if rescale:
-                boxes = boxes / boxes.new_tensor([*sample.get("scale_factor", (1, 1))] * 2)
-            large = (boxes[:, 2:] - boxes[:, :2] > self.min_bbox_size).all(1)
+            extent, (x, y) = sample.img_shape[1::-1], sample.get("scale_factor", (1, 1)) if rescale else (1, 1)
+            if boxes.shape[1] == 5:
+                kind = GEOMETRIES["oriented"]
+                boxes = boxes.new_tensor(kind.scale(kind.clip(boxes.detach().cpu().numpy(), *extent), 1 / x, 1 / y))
+                sides = boxes[:, 2:4]
+            else:
+                boxes = boxes.clamp(min=0).minimum(boxes.new_tensor(extent * 2)) / boxes.new_tensor([x, y] * 2)
+                sides = boxes[:, 2:] - boxes[:, :2]
+            large = (sides > self.min_bbox_size).all(1)
             kept = suppress(Candidates(boxes, scores * large, labels), self.score_thr, self.nms_iou, self.max_per_img)
             results.append(to_instances(*kept))
         return results

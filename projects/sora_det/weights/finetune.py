@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from sora_det.common.names import normalise_name
 from sora_det.models.detectors.network import Network
+from sora_det.weights.angles import fit_angle_outputs
 from sora_det.weights.bands import widen_stems
 from sora_det.weights.files import Weights, check_fit
 from sora_det.weights.spec import RGB
@@ -15,9 +16,9 @@ logger = logging.getLogger("sora_det")
 
 
 def adopt_weights(network: Network, classes: Sequence[str], source: Weights, bands: Sequence[str] = RGB) -> None:
-    """Load `source` into `network`. Only the stem and class layers may differ; what both know is kept."""
+    """Load `source` into `network`. The stem, angle outputs and class layers may differ; what both know is kept."""
     fresh = network.state_dict()
-    state = widen_stems(source.state, fresh, source.spec.preprocessing.bands, bands)
+    state = widen_stems(fit_angle_outputs(source.state, fresh), fresh, source.spec.preprocessing.bands, bands)
     if tuple(classes) != source.spec.classes:
         known = {normalise_name(name): index for index, name in enumerate(source.spec.classes)}
         shared = {new: known[normalise_name(name)] for new, name in enumerate(classes) if normalise_name(name) in known}

@@ -15,6 +15,7 @@ from sora_det.models.backbones.gelan import Composite, Stages
 from sora_det.models.detectors.network import Network
 from sora_det.models.necks.pyramid import Pyramid
 from sora_det.models.size import count_parameters
+from sora_det.weights.angles import fit_angle_outputs
 from sora_det.weights.foreign_names import to_our_names
 from sora_det.weights.tensor_files import NamedTensors, read_tensors
 
@@ -61,6 +62,7 @@ def transfer_weights(network: Network, source: str | Path, classes: Sequence[str
     """
     theirs, their_classes = read_source(source)
     ours = network.state_dict()
+    theirs = fit_angle_outputs(theirs, ours)
     class_layers = network.class_layers(ours)
     other_classes = (
         classes and their_classes and [*map(normalise_name, classes)] != [*map(normalise_name, their_classes)]

@@ -22,9 +22,10 @@ from sora_det.datasets.objects import Objects
 from sora_det.datasets.resolution import with_raster_gsds
 from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
-from sora_det.geometry.nms import overlapping_pairs
+from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.weights.files import load_weights
 from sora_det.weights.spec import ModelSpec
+from sora_det.workflows.fitting_geometry import check_network, choose_geometry, geometry_options
 from sora_det.workflows.fitting_inputs import backbone_options, input_options
 
 SIZE = "model.size"
@@ -71,7 +72,8 @@ def fit(
             raise UserError(f"--backbone {backbone}: the run already starts from other weights. Give one of the two.")
         given, split = dotted(options), with_raster_gsds(training_split())
         spec = load_weights(start).spec if start else None
-        chosen = input_options(cfg, split, bands, spec)
+        split = choose_geometry(cfg, split, spec)
+        chosen = geometry_options(cfg, split) | input_options(cfg, split, bands, spec)
         if cfg.get("fit_to_data"):
             chosen |= recipe_options(cfg, given, split, device, spec, from_scratch=not (start or transfer))
         chosen = {key: value for key, value in chosen.items() if key not in given}
@@ -84,6 +86,7 @@ def fit(
         cfg.get("fit_to_data") or load_weights(start).spec.architecture["backbone"]["type"] == "TimmBackbone"
     ):
         follow_weights(cfg, options, start)
+        check_network(cfg)
     return options
 
 
@@ -105,6 +108,7 @@ def recipe_options(
     known = start is not None and _knows(start, split)
     size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
     chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
+    known = known and start is not None and start.geometry == split.geometry  # else the boxes are yet to be learned
     side, few = size, cfg.fit_to_data.get("few_labels")
     few = few if few and known and objects < few.objects else None
     if crops := cfg.train_dataloader.dataset.get("crops"):
@@ -116,7 +120,7 @@ def recipe_options(
         side = chosen[SIDE] = crops.side if SIDE in given else scaling.choose_side(split, size, scale, least)
     on_cpu = max(1, cfg.train_dataloader.batch_size // (2 if few else 1))  # as many pixels, in its larger crops
     chosen[BATCH] = given.get(BATCH) or min(all_gather_object(_choose_batch(on_cpu, side, device)))
-    if scale.gsd and split.geometry == "box" and _seldom_overlap(split):
+    if (split.geometry == "oriented" or (scale.gsd and split.geometry == "box")) and _seldom_overlap(split):
         chosen["model.nms_iou"] = min(cfg.model.nms_iou, _MAP_NMS_IOU)
     if split.geometry == "point":
         chosen |= dotted(plain(cfg.fit_to_data.get("point_head", {})), "model.bbox_head.")
@@ -163,7 +167,8 @@ def _seldom_overlap(split: Split) -> bool:
     """Whether under 1% of the labels come near the NMS threshold for maps. Moored ships, as upright boxes, do."""
     objects = Objects.of(split)
     groups = objects.images * len(split.classes) + objects.labels
-    first, _ = overlapping_pairs(objects.boxes, groups, _MAP_NMS_IOU / 2)
+    boxes = objects.boxes if objects.oriented is None else objects.oriented
+    first, _ = GEOMETRIES[split.geometry].pairs(boxes, groups, _MAP_NMS_IOU / 2)
     return len(first) < 0.01 * len(groups)
 
 
@@ -175,7 +180,8 @@ def _minutes(cfg: Config) -> float:
 def _knows(start: ModelSpec, split: Split) -> bool:
     """Whether the weights have learned every class that has objects here."""
     present = {normalise_name(split.classes[label]) for label in np.unique(Objects.of(split).labels)}
-    return start.geometry == split.geometry and present <= set(map(normalise_name, start.classes))
+    alike = (start.geometry == "point") == (split.geometry == "point")
+    return alike and present <= set(map(normalise_name, start.classes))
 
 
 def _choose_scale(

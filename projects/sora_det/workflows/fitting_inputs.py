@@ -22,8 +22,6 @@ from sora_det.weights.spec import MAX_INPUT_BANDS, RGB, ModelSpec
 
 _INPUT = "model.preprocessing"
 _SAMPLED_FILES = 32
-_POINT_OVERLAP = 0.5
-"""Two points are one object if they are nearer than 1 minus this, times the labels' usual spacing."""
 _FULL_RATE_KERNEL = 0.2
 """The deviation of a pretrained kernel at which the recipe's rate is gentle enough for it."""
 _TRANSFORMER_RATE = 1e-4
@@ -32,12 +30,10 @@ logger = logging.getLogger("sora_det")
 
 
 def input_options(cfg: Config, split: Split, asked: Sequence[str] | None, start: ModelSpec | None) -> dict[str, Any]:
-    """Only those that differ from 8-bit RGB with boxes."""
+    """Only those that differ from 8-bit RGB."""
     own = cfg.model.get("preprocessing") or {}
     bands = _choose_bands(split, asked or own.get("bands"))
     chosen: dict[str, Any] = {}
-    if split.geometry == "point":
-        chosen |= {"model.geometry": split.geometry, "model.nms_iou": _POINT_OVERLAP}
     if bands != RGB:
         logger.info("The network reads the bands %s; --bands chooses others.", ", ".join(bands))
         chosen[f"{_INPUT}.bands"] = bands

@@ -36,6 +36,7 @@ from sora_det.weights.spec import weights_path
 from sora_det.weights.transfer import read_source
 from sora_det.workflows.config_data import follow_data
 from sora_det.workflows.fitting import SIDE, fit
+from sora_det.workflows.fitting_geometry import check_network
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, latest_checkpoint, note_command, recall
 
 _STARTS = ("weights", "transfer", "backbone")
@@ -54,6 +55,7 @@ def train(
     minutes: float | None = None,
     batch: int | None = None,
     size: int | None = None,
+    oriented: bool = False,
     weights: str | Path | None = None,
     transfer: str | Path | None = None,
     backbone: str | None = None,
@@ -72,6 +74,7 @@ def train(
         data: a data set, or several to train on together. `data_options` say how to read them.
         splits: the names of the splits to train and to validate on.
         minutes: how long the whole call takes, in place of `epochs`.
+        oriented: learn oriented boxes. Oriented weights and runs stay so without it.
         weights: a file to start from, or "bundled".
         transfer: another model's weights, from which the blocks that both have are copied; see `transfer_weights`.
         backbone: the name or file of a pretrained timm backbone.
@@ -89,12 +92,14 @@ def train(
         "train_cfg.max_epochs": epochs,
         "train_dataloader.batch_size": batch,
         "model.size": size,
+        "model.geometry": oriented and "oriented",
     }
     shortcuts |= {"optim_wrapper.type": amp and "AmpOptimWrapper", "auto_scale_lr.enable": auto_scale_lr}
     options = {**(options or {}), **{key: value for key, value in shortcuts.items() if value}}
     if minutes is not None or "train_cfg.max_epochs" in options:
         options.setdefault("train_cfg.minutes", minutes)
     cfg = load_config(config, options)
+    check_network(cfg)
     with processes(cfg, launcher, device) as chosen, ExitStack() as stack:
         if not resume and cfg.get("resume"):
             resume = cfg.load_from if str(cfg.get("load_from")).endswith(".pth") else True

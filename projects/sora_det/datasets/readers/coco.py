@@ -156,7 +156,6 @@ def _read_file(path: str) -> LabelTable:
     if turned := np.flatnonzero(angles).tolist():
         corners = np.reshape([_corners(rows[index]) for index in turned], (-1, 4, 2))
         boxes[turned] = np.hstack([corners.min(axis=1), corners.max(axis=1)])
-        header.remark("Rotated boxes, read as the upright boxes around them", path, len(turned), problem=False)
     order = np.argsort(owners, kind="stable")
     return LabelTable(
         header,
@@ -201,8 +200,18 @@ def _corners(row: _Annotation) -> list[float]:
     return rotated_corners(left + width / 2, top + height / 2, width, height, _angle(row))
 
 
+def _joined(parts: list[list[float]]) -> list[float]:
+    parts = [part for part in parts if part and len(part) % 2 == 0]
+    if len(parts) < 2:
+        return parts[0] if parts else []
+    import cv2
+
+    points = np.concatenate(parts).reshape(-1, 2)
+    return points[cv2.convexHull(points.astype(np.float32), returnPoints=False).ravel()].ravel().tolist()
+
+
 def _outlines(path: str) -> Polygons:
-    """Each row's rotated box, else the longest part of its segmentation. A mask has none."""
+    """Each row's rotated box, else its segmentation; the convex hull, if that has several parts. A mask has none."""
     content, owners = _parse(path)
     decode = msgspec.json.Decoder(list[list[float]], strict=False).decode
     outlines: list[list[float]] = []
@@ -210,8 +219,8 @@ def _outlines(path: str) -> Polygons:
         row = content.rows[index]
         xys = _corners(row) if row.attributes and _angle(row) else []
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            xys = xys or max(decode(row.segmentation), key=len, default=[])
-        outlines.append([] if len(xys) % 2 else xys)
+            xys = xys or _joined(decode(row.segmentation))
+        outlines.append(xys)
     vertices = np.fromiter(chain.from_iterable(outlines), np.float64).reshape(-1, 2)
     return Polygons(offsets_of([len(xys) // 2 for xys in outlines]), vertices)
 

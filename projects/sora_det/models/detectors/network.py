@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,12 @@ class Network(nn.Module, ABC):
         fixed_shapes: no shape depends on a value, so a trace of one image holds for all, as INT8 and TensorRT need.
         capturable: a CUDA graph can hold `candidates` and `loss`, and `make_targets` gives a list of `Targets`.
         half_precision: its weights can be cast to 16 bits for inference.
+        geometry: "box", or "oriented" if its boxes are rows of five.
         bgr: the backbone takes the bands in reverse order.
     """
 
     kind: str
+    geometry: Literal["box", "oriented"] = "box"
     fixed_shapes = capturable = half_precision = False
     in_channels, bgr = 3, False
     mean: Tensor | None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from sora_det.geometry.oriented import from_xyxy
 from sora_det.models.detectors.network import Network, total_loss
 from sora_det.models.heads.decode import Candidates, top_candidates
 from sora_det.models.heads.dfl import DFLHead, Predictions
@@ -34,7 +35,7 @@ class OneStageNetwork(Network):
     ) -> None:
         super().__init__()
         self.backbone, self.neck, self.head = backbone, neck, head
-        self.assigner, self.criterion = assigner, criterion
+        self.assigner, self.criterion, self.geometry = assigner, criterion, head.geometry
         self.auxiliary, self.auxiliary_head, self.auxiliary_weight = auxiliary, auxiliary_head, auxiliary_weight
 
     def forward(self, images: Tensor) -> Predictions:
@@ -44,7 +45,7 @@ class OneStageNetwork(Network):
         return top_candidates(self(images), limit)
 
     def make_targets(self, ground_truths: Sequence[GroundTruth], shape: Sequence[int]) -> list[Targets]:
-        return [make_targets(ground_truths, shape, head.strides) for head in (self.head, self.auxiliary_head) if head]
+        return [head_targets(head, ground_truths, shape) for head in (self.head, self.auxiliary_head) if head]
 
     def loss(self, images: Tensor, targets: Sequence[Targets]) -> dict[str, Tensor]:
         images = self.normalise(images)
@@ -69,6 +70,15 @@ class OneStageNetwork(Network):
 
     def drop_training_parts(self) -> None:
         self.auxiliary = self.auxiliary_head = None
+
+
+def head_targets(head: DFLHead, ground_truths: Sequence[GroundTruth], shape: Sequence[int]) -> Targets:
+    """An oriented head takes xyxy boxes as lying at angle 0."""
+    if head.geometry == "oriented":
+        ground_truths = [
+            each._replace(boxes=from_xyxy(each.boxes)) if each.boxes.shape[1] == 4 else each for each in ground_truths
+        ]
+    return make_targets(ground_truths, shape, head.strides)
 
 
 def head_loss(

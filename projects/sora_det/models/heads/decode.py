@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sora_det.geometry.nms import nms
+from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.models.heads.dfl import Predictions, decode_boxes
 
 MAX_CANDIDATES = 30_000
@@ -40,5 +40,6 @@ def suppress(candidates: Candidates, min_score: float, iou: float, limit: int) -
     boxes, scores, labels = (column.detach().cpu().numpy() for column in candidates)
     order = np.flatnonzero(scores > min_score)
     order = order[np.argsort(-scores[order], kind="stable")]
-    keep = torch.from_numpy(order[nms(boxes[order], labels[order], iou, limit)]).to(candidates.scores.device)
+    kind = GEOMETRIES["oriented" if boxes.shape[1] == 5 else "box"]
+    keep = torch.from_numpy(order[kind.nms(boxes[order], labels[order], iou, limit)]).to(candidates.scores.device)
     return Candidates(*(column[keep] for column in candidates))

@@ -9,10 +9,9 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 from sora_det.models.build import build_part
-from sora_det.models.detectors.one_stage import head_loss
+from sora_det.models.detectors.one_stage import head_loss, head_targets
 from sora_det.models.heads.decode import top_candidates
 from sora_det.models.heads.dfl import DFLHead
-from sora_det.models.losses.targets import make_targets
 from sora_det.models.samples import Postprocessing, read_ground_truth
 
 
@@ -20,7 +19,7 @@ def loss(head: DFLHead, maps: Sequence[Tensor], samples: Sequence[Any]) -> dict[
     if not head.loss_parts:
         head.loss_parts = [build_part(config, trusted=True) for config in head.loss_configs]
     shape = [side * head.strides[0] for side in maps[0].shape[2:]]
-    targets = make_targets([read_ground_truth(sample) for sample in samples], shape, head.strides)
+    targets = head_targets(head, [read_ground_truth(sample) for sample in samples], shape)
     return head_loss(head(maps), targets.to(maps[0].device), *head.loss_parts)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,8 @@ class DFLHead(nn.Module):
         train_cfg: those detectors pass it on; it must be empty.
     """
 
-    geometry, angle_outputs = "box", 0
+    geometry: Literal["box", "oriented"] = "box"
+    angle_outputs = 0
     default_assigner, default_loss = "PairListAssigner", "TaskAlignedLoss"
 
     def __init__(
