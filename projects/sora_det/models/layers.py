@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sora_det.models.convolution import convolve
+
 
 def silu(x: Tensor) -> Tensor:
     """SiLU of a map that nothing else reads."""
@@ -36,7 +38,7 @@ class Conv(nn.Module):
         self.act = act
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.bn(self.conv(x))
+        x = self.bn(convolve(self.conv, x) if self.training else self.conv(x))
         return silu(x) if self.act else x
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -91,10 +92,28 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT
     a, b, c = _QUINTIC
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
+    if x.dtype == torch.float32 and x.shape[2] >= 3 * x.shape[1]:
+        return _iterate_on_gram(_iterate_on_gram(x, _ROUNDS // 2), _ROUNDS - _ROUNDS // 2)
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _iterate_on_gram(x: Tensor, rounds: int) -> Tensor:
+    """The same rounds for a wide matrix, at less cost: each multiplies it by a polynomial of its small Gram matrix.
+
+    Rounding errors grow twelvefold with each round, so this is for float32 and a few rounds at a time.
+    """
+    a, b, c = _QUINTIC
+    gram = x @ x.mT
+    factors: list[Tensor] = []
+    for _ in range(rounds):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(torch.bmm, factors) @ x
 
 
 def _working_dtype(device: torch.device) -> torch.dtype:
