@@ -157,7 +157,7 @@ def to_split(
         windows=None if all(whole) else windows,
         gsds=np.array([scene.gsd or np.nan for scene, _ in parts], np.float64),
         geometry=geometry,
-        polygons=_outlines(np.concatenate([np.zeros(0, object), *shapes]), all_boxes) if geometry == "box" else None,
+        polygons=_outlines(np.concatenate([np.zeros(0, object), *shapes])) if geometry == "box" else None,
     )
 
 
@@ -172,9 +172,9 @@ def _image_ids(parts: Sequence[tuple[Scene, Window]]) -> list[int | str]:
     ]
 
 
-def _outlines(shapes: np.ndarray, boxes: np.ndarray) -> Polygons | None:
+def _outlines(shapes: np.ndarray) -> Polygons | None:
     """Of the shapes that are not upright rectangles; the convex hull for one of several parts."""
-    drawn = shapely.area(shapes) < 0.99 * box_area(boxes)
+    drawn = shapely.area(shapes) < 0.99 * shapely.area(shapely.envelope(shapes))
     if not drawn.any():
         return None
     shapes = np.where(
@@ -184,4 +184,4 @@ def _outlines(shapes: np.ndarray, boxes: np.ndarray) -> Polygons | None:
         shapely.get_exterior_ring(np.where(drawn, shapes, None)), return_index=True
     )
     unclosed = np.append(rows[1:] == rows[:-1], False)[: len(rows)]
-    return Polygons(offsets_of(np.bincount(rows[unclosed], minlength=len(boxes))), vertices[unclosed])
+    return Polygons(offsets_of(np.bincount(rows[unclosed], minlength=len(shapes))), vertices[unclosed])
