@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+OUTWARD = np.array([-1, -1, 1, 1])
+"""The sign of a step out of a box, for each of xyxy."""
+
 
 def from_xywh(boxes_xywh: np.ndarray) -> np.ndarray:
     """`(..., 4)` left, top, width, height to xyxy."""
@@ -42,3 +45,11 @@ def expand_ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For ranges of the given lengths laid end to end: each element's range, and its place in that range."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def largest(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """The maximum of `values` along the first axis in each of `count` groups, none of which is empty."""
+    maxima = np.empty((count, *values.shape[1:]), values.dtype)
+    maxima[groups] = values
+    np.maximum.at(maxima, groups, values)
+    return maxima

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from sora_det.geometry import boxes, oriented
+from sora_det.geometry.boxes import OUTWARD, largest
 from sora_det.geometry.nms import Pairs, nms, overlapping_pairs
 from sora_det.geometry.oriented_nms import OrientedSearch
 
@@ -31,9 +32,24 @@ class Geometry(ABC):
     def clip(self, rows: np.ndarray, width: float, height: float) -> np.ndarray:
         """The objects, cut to an image."""
 
-    @abstractmethod
+    def areas(self, rows: np.ndarray) -> np.ndarray:
+        return boxes.area(rows)
+
+    def intersection(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The area that two boxes share. `a` and `b` broadcast."""
+        return boxes.intersection(a, b)
+
     def coverage(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The share of the smaller of two objects that lies inside the other."""
+        return self.intersection(a, b) / np.maximum(np.minimum(self.areas(a), self.areas(b)), 1e-12)
+
+    def crop(self, rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """The box around the part of each box that lies in its frame. `frames` is xyxy, `(4,)` or `(N, 4)`."""
+        return rows.clip(frames[..., [0, 1, 0, 1]], frames[..., [2, 3, 2, 3]])
+
+    def union(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        """`count` rows: the box of each group's object, from the boxes of its pieces. No group is empty."""
+        return largest(rows * OUTWARD, groups, count) * OUTWARD
 
     def bounds(self, rows: np.ndarray) -> np.ndarray:
         """`(N, 4)`, xyxy. Objects whose bounds lie apart do not overlap."""
@@ -49,7 +65,7 @@ class Geometry(ABC):
 
     def sides(self, rows: np.ndarray) -> np.ndarray:
         """`(N,)`: the root of each object's area."""
-        return np.sqrt(boxes.area(rows))
+        return np.sqrt(self.areas(rows))
 
     def scale(self, rows: np.ndarray, x: float, y: float) -> np.ndarray:
         return rows * np.array([x, y, x, y], rows.dtype)
@@ -87,9 +103,6 @@ class UprightBoxes(Geometry):
 
     def clip(self, rows: np.ndarray, width: float, height: float) -> np.ndarray:
         return boxes.clip(rows, width, height)
-
-    def coverage(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return boxes.intersection(a, b) / np.maximum(np.minimum(boxes.area(a), boxes.area(b)), 1e-12)
 
     def pairs(self, rows: np.ndarray, labels: np.ndarray, min_overlap: float = 0.0) -> Pairs:
         return overlapping_pairs(rows, labels, min_overlap)
@@ -130,8 +143,23 @@ class OrientedBoxes(Geometry):
         clipped[outside] = oriented.clip(rows[outside], np.array([0, 0, width, height]))
         return oriented.canonical(clipped)
 
-    def coverage(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return oriented.intersection(a, b) / np.maximum(np.minimum(oriented.area(a), oriented.area(b)), 1e-12)
+    def areas(self, rows: np.ndarray) -> np.ndarray:
+        return oriented.area(rows)
+
+    def intersection(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return oriented.intersection(a, b)
+
+    def crop(self, rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return oriented.clip(rows, frames)
+
+    def union(self, rows: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+        united = np.empty((count, self.columns))
+        united[groups] = rows
+        sizes = np.bincount(groups, minlength=count)
+        order, ends = np.argsort(groups, kind="stable"), np.cumsum(sizes)
+        for group in np.flatnonzero(sizes > 1):
+            united[group] = oriented.union(rows[order[ends[group] - sizes[group] : ends[group]]])
+        return united
 
     def bounds(self, rows: np.ndarray) -> np.ndarray:
         return oriented.bounds(rows)
@@ -141,9 +169,6 @@ class OrientedBoxes(Geometry):
 
     def centres(self, rows: np.ndarray) -> np.ndarray:
         return rows[..., :2]
-
-    def sides(self, rows: np.ndarray) -> np.ndarray:
-        return np.sqrt(oriented.area(rows))
 
     def scale(self, rows: np.ndarray, x: float, y: float) -> np.ndarray:
         return oriented.scale(rows, x, y)

@@ -112,6 +112,24 @@ def clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
     return clipped
 
 
+def midpoints(rows: np.ndarray) -> np.ndarray:
+    """float64 `(..., 4, 2)`: the middle of each side. At an angle of 0 they are the top, right, bottom and left."""
+    outline = corners(rows)
+    return (outline + outline[..., _NEXT, :]) / 2
+
+
+def union(pieces: np.ndarray) -> np.ndarray:
+    """`(5,)`, canonical: the box of one object, from the `(N, 5)` boxes of its pieces.
+
+    It has the angle of the least rectangle around them all. Its extent is that of the middles of their sides, which a
+    slightly turned piece does not push outward as it does its corners.
+    """
+    import cv2
+
+    degrees = cv2.minAreaRect((corners(pieces).reshape(-1, 2) - pieces[0, :2]).astype(np.float32))[2]
+    return canonical(enclosing(midpoints(pieces).reshape(1, -1, 2), np.radians([degrees]))[0])
+
+
 def aligned(rows: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """The description of each of `(N, 5)` boxes whose angle is nearest to the one given."""
     turns = np.round((rows[:, 4] - angles) / _QUARTER)

@@ -18,7 +18,10 @@ from sora_det.weights.classifier import cut_crops, load_classifier
 
 
 class Rescorer:
-    """Applies the classifier in a file to a detector's `classes`. Those that it does not know keep their scores."""
+    """Applies the classifier in a file to a detector's `classes`. Those that it does not know keep their scores.
+
+    An oriented box is cropped by its bounds, which is what the classifier was trained on.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], classes: tuple[str, ...], nms_iou: float, device: str, precision: str | None
@@ -40,7 +43,7 @@ class Rescorer:
     def __call__(self, image: np.ndarray, detections: Detections) -> Detections:
         if not len(detections):
             return detections
-        boxes, places = np.unique(detections.boxes, axis=0, return_inverse=True)  # one box often has several labels
+        boxes, places = np.unique(detections.bounds, axis=0, return_inverse=True)  # one box often has several labels
         chunks = [self._probabilities(image, boxes[i : i + self._chunk]) for i in range(0, len(boxes), self._chunk)]
         probabilities = np.concatenate(chunks)[places.ravel()]
         return rescore(detections, probabilities, self._spec.classes, self._spec.mix, self._nms_iou)

@@ -9,9 +9,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.geometry.boxes import area
 from sora_det.geometry.detections import Detections
-from sora_det.geometry.nms import nms
+from sora_det.geometry.kinds import GEOMETRIES
 
 NO_TRACK = -1
 _SAME_OBJECT_IOU = 0.5
@@ -38,8 +37,11 @@ class Tracker:
 
     def __init__(self, rate: float, every: int = 1) -> None:
         check_tracker()
-        from trackers import BIoU, BoTSORTTracker
+        from trackers import BoTSORTTracker
 
+        from sora_det.inference.track_similarity import TrackSimilarity
+
+        self._similarity = TrackSimilarity()
         self._tracker = BoTSORTTracker(
             lost_track_buffer=_MEMORY_SECONDS * 30,
             frame_rate=rate / every,
@@ -47,8 +49,7 @@ class Tracker:
             track_activation_threshold=0,
             high_conf_det_threshold=0,
             minimum_consecutive_frames=math.ceil(_CONFIRMING_FRAMES / every),
-            # A box of 10 px that moves by 5 has lost most of its overlap; widened boxes keep theirs.
-            iou=BIoU(0.3),
+            iou=self._similarity,
         )
 
     def update(self, detections: Detections, image: np.ndarray) -> np.ndarray:
@@ -60,12 +61,16 @@ class Tracker:
         """
         from supervision import Detections as Observations
 
-        boxes = detections.boxes.astype(np.float64)
-        rows = nms(boxes, np.zeros(len(detections), np.int64), _SAME_OBJECT_IOU, len(detections))
-        rows = rows[area(boxes[rows]) > 0]
+        is_oriented = detections.geometry == "oriented"
+        kind, boxes = GEOMETRIES["oriented" if is_oriented else "box"], detections.boxes.astype(np.float64)
+        rows = kind.nms(boxes, np.zeros(len(detections), np.int64), _SAME_OBJECT_IOU)
+        rows = rows[kind.areas(boxes[rows]) > 0]
+        bounds = kind.bounds(boxes[rows])
+        if is_oriented:
+            self._similarity.set_oriented(bounds, boxes[rows])
         # The tracker multiplies overlap by confidence, which would keep faint objects from ever matching.
         confidence = (1 + detections.scores[rows].astype(np.float64)) / 2
-        observed = Observations(boxes[rows], confidence=confidence, data={"row": rows})
+        observed = Observations(bounds, confidence=confidence, data={"row": rows})
         assert self._tracker.cmc is not None
         self._tracker.cmc.downscale = max(1, max(image.shape[:2]) // _MOTION_SIDE)
         tracked = self._tracker.update(observed, image)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sora_det.geometry.boxes import area, intersection, iou
+from sora_det.geometry.boxes import OUTWARD, largest
 from sora_det.geometry.detections import Detections, best_first
 from sora_det.geometry.kinds import GEOMETRIES, Geometry, GeometryName
 from sora_det.geometry.nms import Pairs
@@ -36,8 +36,6 @@ OVERVIEW_SHARES = (0.0, 0.67)
 """The overview's share of the vote on objects of those sides, in pixels of its input."""
 VOTE_POWER = 1.5
 """Scores are averaged at this power, so that a sure box outlives a miss at the other scale."""
-
-_OUTWARD = np.array([-1, -1, 1, 1])
 
 
 class _TileBoxes(NamedTuple):
@@ -88,9 +86,9 @@ class Merger:
         boxes = self._kind.shift(detections.boxes, window.left, window.top)
         bounds = self._kind.bounds(boxes)
         overlaps = np.array(window.overlaps)
-        cuts = ((frame - bounds) * _OUTWARD < EDGE / window.scale) & (overlaps > 0)
+        cuts = ((frame - bounds) * OUTWARD < EDGE / window.scale) & (overlaps > 0)
         # A piece that lies well inside the neighbouring window is seen better there, whatever it is taken for here.
-        depths = (frame - bounds[:, [2, 3, 0, 1]]) * _OUTWARD
+        depths = (frame - bounds[:, [2, 3, 0, 1]]) * OUTWARD
         useful = ~(cuts & (depths < 0.75 * overlaps)).any(1)
         constants = (np.full(len(boxes), value) for value in (self._views, window.overview))
         seen = _TileBoxes(
@@ -110,7 +108,7 @@ class Merger:
         detections, groups = self._vote(objects, across), across[groups]
         unfinished = np.bincount(groups, self._kind.bounds(seen.boxes)[:, 3] > row, len(detections)) > 0
         # At one scale, what a window tells apart keeps its scores, as it would in an image of one window.
-        views = np.arange(len(detections)) if self._overview_scale else _largest(seen.views, groups, len(detections))
+        views = np.arange(len(detections)) if self._overview_scale else largest(seen.views, groups, len(detections))
         better, worse = _soft_nms(detections, views)
         unfinished[better[unfinished[worse]]] = True
         if self._exclusive:
@@ -122,13 +120,13 @@ class Merger:
     def _vote(self, objects: _TileBoxes, groups: np.ndarray) -> Detections:
         count = groups.max(initial=-1) + 1
         whole = ~objects.cuts.any(1)
-        sides = _largest(self._kind.sides(objects.boxes), groups, count) * self._overview_scale
+        sides = largest(self._kind.sides(objects.boxes), groups, count) * self._overview_scale
         share = np.interp(np.log(sides + 1e-9), np.log(OVERVIEW_SIDES), OVERVIEW_SHARES)[groups]
         shares = np.where(objects.overview, np.maximum(share, 1e-3), 1 - share)
         votes = shares * np.where(whole, objects.scores, PIECE_TRUST * objects.scores) ** VOTE_POWER
         boxes = self._kind.mean(objects.boxes, np.where(whole, votes, votes * 1e-6), groups, count)
         scores = (np.bincount(groups, votes, count) ** (1 / VOTE_POWER)).clip(max=1)
-        labels = _largest(objects.labels, groups, count)
+        labels = largest(objects.labels, groups, count)
         return Detections(boxes.astype(np.float32), scores.astype(np.float32), labels, self._classes, self._geometry)
 
 
@@ -138,13 +136,14 @@ def _match(kind: Geometry, seen: _TileBoxes, labels: np.ndarray, views: np.ndarr
     apart = views[a] != views[b]
     a, b = a[apart], b[apart]
     # Only where a box is cut does its frame hide part of the other box.
-    limits = np.where(seen.cuts, seen.frames, _OUTWARD * np.inf)
-    low, high = np.maximum(limits[a, :2], limits[b, :2]), np.minimum(limits[a, 2:], limits[b, 2:])
-    box_a, box_b = (kind.bounds(seen.boxes[rows]).clip(np.tile(low, 2), np.tile(high, 2)) for rows in (a, b))
-    shared = intersection(box_a, box_b)
+    limits = np.where(seen.cuts, seen.frames, OUTWARD * np.inf)
+    both_see = np.minimum(limits[a] * OUTWARD, limits[b] * OUTWARD) * OUTWARD
+    box_a, box_b = kind.crop(seen.boxes[a], both_see), kind.crop(seen.boxes[b], both_see)
+    shared, area_a, area_b = kind.intersection(box_a, box_b), kind.areas(box_a), kind.areas(box_b)
+    visible_iou = shared / np.maximum(area_a + area_b - shared, 1e-12)
     is_cut = np.any(seen.cuts, axis=1)
-    agreement = np.where(is_cut[a] | is_cut[b], iou(box_a, box_b), kind.overlap(seen.boxes[a], seen.boxes[b]))
-    inside = shared > 0.8 * np.where(is_cut[a], area(box_a), area(box_b))
+    agreement = np.where(is_cut[a] | is_cut[b], visible_iou, kind.overlap(seen.boxes[a], seen.boxes[b]))
+    inside = shared > 0.8 * np.where(is_cut[a], area_a, area_b)
     pieces = (is_cut[a] & is_cut[b]) | ((is_cut[a] | is_cut[b]) & inside)
     alike = agreement > np.where(pieces, PIECE_IOU, SAME_IOU)
     a, b = a[alike], b[alike]
@@ -170,20 +169,16 @@ def _stitch(kind: Geometry, seen: _TileBoxes, groups: np.ndarray) -> _TileBoxes:
     count = groups.max(initial=-1) + 1
     whole = ~seen.cuts.any(1)
     has_whole = np.bincount(groups, whole, count) > 0
-    counted = whole | ~has_whole[groups]
-    union, frames = (_largest(boxes * _OUTWARD, groups, count) * _OUTWARD for boxes in (seen.boxes, seen.frames))
-    boxes = np.where(has_whole[:, None], kind.mean(seen.boxes, seen.scores * whole, groups, count), union)
+    frames = GEOMETRIES["box"].union(seen.frames, groups, count)
+    boxes = kind.mean(seen.boxes, seen.scores * whole, groups, count)
+    pieces = ~has_whole[groups]
+    pieced, members = np.unique(groups[pieces], return_inverse=True)
+    boxes[pieced] = kind.union(seen.boxes[pieces], members, len(pieced))
+    counted = whole | pieces
     scores = np.bincount(groups, seen.scores * counted, count) / np.bincount(groups, counted, count)
-    cuts = _largest(seen.cuts & (seen.frames == frames[groups]), groups, count) & ~has_whole[:, None]
-    labels, views, overview = (_largest(column, groups, count) for column in (seen.labels, seen.views, seen.overview))
+    cuts = largest(seen.cuts & (seen.frames == frames[groups]), groups, count) & ~has_whole[:, None]
+    labels, views, overview = (largest(column, groups, count) for column in (seen.labels, seen.views, seen.overview))
     return _TileBoxes(boxes, scores, labels, frames, cuts, views, overview)
-
-
-def _largest(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
-    largest = np.empty((count, *values.shape[1:]), values.dtype)
-    largest[groups] = values
-    np.maximum.at(largest, groups, values)
-    return largest
 
 
 def _soft_nms(detections: Detections, views: np.ndarray) -> Pairs:
