@@ -126,13 +126,11 @@ def test_pairs_and_nms_equal_the_plain_loop(threshold):
     assert KIND.nms(rows, labels, threshold, 9).tolist() == kept[:9]
 
 
-def test_clip_holds_the_visible_part_and_no_more():
+def test_a_crop_holds_the_visible_part_and_no_more():
     rows = KIND.shift(random_boxes(np.random.default_rng(5), 300, spread=90), -30, -30)
     rows[:40, 4] = 0
     visible = shapely.intersection(shapes(rows), shapely.box(0, 0, 30, 20))
-    clipped = oriented.clip(rows, np.array([0, 0, 30, 20]))
-    inside = shapely.contains_xy(shapely.box(0, 0, 30, 20), *rows[:, :2].T)
-    assert np.array_equal(KIND.clip(rows, 30, 20), oriented.canonical(np.where(inside[:, None], rows, clipped)))
+    clipped = KIND.crop(rows, np.array([0, 0, 30, 20]))
     turned = [affinity.rotate(part, -row[4], use_radians=True) for part, row in zip(visible, rows, strict=True)]
     np.testing.assert_allclose(oriented.area(clipped), shapely.area(shapely.envelope(turned)), atol=1e-6)
     seen = ~shapely.is_empty(visible)

@@ -151,3 +151,27 @@ def test_a_crop_at_the_edge_stays_centred():
     image[:4, :4] = 255
     crop = cut_crops(as_reader(image), np.array([[0.0, 0, 4, 4]]), 48)[0, ..., 0]
     assert (crop[22:26, 22:26] == 255).all() and (crop[:22] == 32).all() and (crop[26:, 26:] == 200).all()
+
+
+def test_oriented_boxes_are_outlined_and_saved_as_they_lie(show, tmp_path):
+    picture = painted(tmp_path / "a.png", [], [], [])
+    ship = Detections(
+        np.array([[100, 60, 100, 20, np.arctan2(3, 4)]]), np.ones(1), np.zeros(1, int), CLASSES, "oriented"
+    )
+    objects = ReviewObjects(
+        ship.labels,
+        ship.labels,
+        ship.scores,
+        np.array([[8.5, 47.3]]),
+        np.ones(1),
+        dimensions=np.array([[10, 2, 127.0]]),
+    )
+    page = show([replace(picture, detections=ship)], "harbour", objects)
+    outline = page.locator(".crop i").bounding_box()
+    assert (outline["width"], outline["height"]) == pytest.approx((128 / 1.6, 128 / 1.6 * 76 / 92), abs=1)
+    assert "2.0 m, 127°" in page.locator(".facts").inner_text()
+    page.keyboard.press("a")
+    [feature] = saved(page, "#save-layer", tmp_path / "layer.geojson")["features"]
+    assert [feature["properties"][name] for name in ("length_m", "width_m", "heading")] == [10, 2, 127]
+    [label] = saved(page, "#save-labels", tmp_path / "labels.json")["annotations"]
+    assert (label["bbox"], label["segmentation"]) == ([54, 22, 92, 76], [[66, 22, 146, 82, 134, 98, 54, 38]])

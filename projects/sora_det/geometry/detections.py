@@ -41,6 +41,7 @@ class Detections:
         classes: every class name that the detector knows.
         geometry: "box", "oriented", or "point" if an object is only its box's centre.
         scale: the scale at which the image was searched; None unless a `Detector` gave these.
+        skipped: the share of the network's input that was skipped as empty.
     """
 
     boxes: np.ndarray
@@ -49,6 +50,7 @@ class Detections:
     classes: tuple[str, ...]
     geometry: GeometryName = "box"
     scale: SourceScale | None = None
+    skipped: float = 0.0
 
     @classmethod
     def empty(cls, classes: tuple[str, ...], geometry: GeometryName = "box") -> Detections:

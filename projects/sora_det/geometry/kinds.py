@@ -137,11 +137,8 @@ class OrientedBoxes(Geometry):
         return oriented.iou(a, b)
 
     def clip(self, rows: np.ndarray, width: float, height: float) -> np.ndarray:
-        """Boxes may reach over the edge, as their labels do. One whose centre is outside shrinks to what is visible."""
-        outside = ((rows[:, :2] < 0) | (rows[:, :2] > (width, height))).any(1)
-        clipped = rows.copy()
-        clipped[outside] = oriented.clip(rows[outside], np.array([0, 0, width, height]))
-        return oriented.canonical(clipped)
+        """Oriented boxes reach over the edge, as their labels do. `crop` gives the visible part."""
+        return oriented.canonical(rows)
 
     def areas(self, rows: np.ndarray) -> np.ndarray:
         return oriented.area(rows)

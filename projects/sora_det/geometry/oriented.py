@@ -23,6 +23,11 @@ def from_xyxy(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([(low + high) / 2, high - low, np.zeros_like(low[..., :1])], -1)
 
 
+def unrotated(rows: np.ndarray) -> np.ndarray:
+    """`(..., 4)`, xyxy: each box turned upright about its centre."""
+    return np.concatenate([rows[..., :2] - rows[..., 2:4] / 2, rows[..., :2] + rows[..., 2:4] / 2], -1)
+
+
 def from_polygons(polygons: np.ndarray) -> np.ndarray:
     """float64 `(N, 5)`, canonical: the rectangle of least area around each of `(N, K, 2)` points, in any order.
 

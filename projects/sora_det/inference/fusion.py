@@ -52,4 +52,5 @@ def weighted_box_fusion(
     voters_per_class = np.bincount(np.concatenate(places), minlength=len(classes)).astype(np.float32)
     means = kind.mean(boxes, scores, clusters, len(votes)).astype(np.float32)
     fused_scores = votes.sum(1) / voters_per_class[labels[leads]]
-    return best_first(Detections(means, fused_scores, labels[leads], classes, geometry))
+    skipped = sum(prediction.skipped for prediction in predictions) / len(predictions)
+    return best_first(Detections(means, fused_scores, labels[leads], classes, geometry, skipped=skipped))

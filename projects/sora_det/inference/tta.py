@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from sora_det.geometry.boxes import area
 from sora_det.geometry.detections import Detections, rescale, suppress
-from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape, rescale_boxes
+from sora_det.geometry.resize import PAD_MULTIPLE, Shape, fitted_shape
 from sora_det.inference.fusion import weighted_box_fusion
 from sora_det.inference.runtimes.loading import Runtime
 
@@ -82,7 +81,7 @@ def _detect(
     results = []
     for candidates in runtime.candidates(images, shape, min_score, limit and candidate_limit(limit)):
         detections = suppress(replace(candidates, geometry=runtime.spec.geometry), runtime.spec.nms_iou, limit)
-        visible = area(rescale_boxes(detections.kind.bounds(detections.boxes), shape, images[0].shape[:2])) > 0
+        visible = detections.kind.areas(detections.kind.crop(detections.boxes, np.array([0, 0, *shape[::-1]]))) > 0
         results.append(rescale(detections[visible], shape, images[0].shape[:2]))
     return results
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.reading import open_file
+from sora_det.geometry import oriented
 from sora_det.media.camera import MIN_DEPRESSION, MIN_HEIGHT, Camera, focal_length_in_pixels
 from sora_det.media.poses import Poses
 from sora_det.media.terrain import Dem, LocalFrame, Terrain
@@ -27,6 +28,9 @@ TILT_ERROR = math.radians(1.5)
 FOCAL_ERROR, RADIAL_ERROR = 0.02, 0.02
 CENTRE_ERROR = 0.1
 """Of a box's centre, as a share of its size."""
+
+DIMENSIONS = ("length_m", "width_m", "heading")
+"""The names, in layers, of the columns of `ground_dimensions`."""
 
 DEM_REACH = 600.0
 """Metres around the cameras in which a DEM is read, at the least. The take-off point is taken to lie within it."""
@@ -84,16 +88,18 @@ class Placement:
         errors: `(N,)`, the radius in metres that holds the true position 95 times in 100.
         footprint: `(K, 2)`, longitude and latitude of the outline of the ground in view.
         problem: Why the photo cannot be placed, and the fix, as a clause that follows its name.
+        dimensions: `(N, 3)` for oriented boxes, as `ground_dimensions` gives them.
     """
 
     positions: np.ndarray
     errors: np.ndarray
     footprint: np.ndarray | None = None
     problem: str | None = None
+    dimensions: np.ndarray | None = None
 
 
 def place_boxes(camera: Camera | None, boxes: np.ndarray, stand_ins: StandIns | None = None) -> Placement:
-    """Place xyxy `boxes` of one photo or frame. Only a DEM that cannot be used raises `UserError`."""
+    """Place `(N, 4)` xyxy or `(N, 5)` oriented boxes of one photo. Only an unusable DEM raises `UserError`."""
     stand_ins = stand_ins or StandIns()
     camera = camera and stand_ins.fill(camera)
     nowhere = np.full((len(boxes), 2), np.nan), np.full(len(boxes), np.nan)
@@ -108,11 +114,14 @@ def place_boxes(camera: Camera | None, boxes: np.ndarray, stand_ins: StandIns | 
     if height < MIN_HEIGHT:
         return Placement(*nowhere, problem=BELOW_GROUND)
     poses, index = Poses.of([camera], centres), np.zeros(len(boxes), np.int64)
-    points = poses.to_ground(index, (boxes[:, :2] + boxes[:, 2:]) / 2, terrain)
+    is_oriented = boxes.shape[1] == 5
+    upright = oriented.unrotated(boxes) if is_oriented else boxes
+    points = poses.to_ground(index, (upright[:, :2] + upright[:, 2:]) / 2, terrain)
     shifts = poses.ground_errors(index, points, np.diag(np.hypot(*metadata_errors(camera, height)))[None], terrain)
-    covariances = shifts @ shifts.transpose(0, 2, 1) + box_covariances(poses, index, boxes, points, terrain)
+    covariances = shifts @ shifts.transpose(0, 2, 1) + box_covariances(poses, index, upright, points, terrain)
     footprint = frame.to_degrees(poses.footprints(terrain)[0])
-    return Placement(frame.to_degrees(points[:, :2]), error_radii(covariances), footprint)
+    dimensions = ground_dimensions(ground_boxes(poses, index, boxes, points)) if is_oriented else None
+    return Placement(frame.to_degrees(points[:, :2]), error_radii(covariances), footprint, dimensions=dimensions)
 
 
 def why_unplaced(camera: Camera | None, stand_ins: StandIns, *, needs_heading: bool = True) -> str | None:
@@ -181,6 +190,33 @@ def box_sizes(poses: Poses, index: np.ndarray, boxes: np.ndarray, points: np.nda
     """`(N,)`: the root mean square of each box's sides, in metres across the line of sight."""
     pixels = np.maximum(np.hypot(*(boxes[:, 2:] - boxes[:, :2]).T) / math.sqrt(2), 1)
     return pixels * poses.depths(index, points) / poses.focal_lengths[index]
+
+
+def ground_boxes(poses: Poses, index: np.ndarray, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`(N, 5)`: oriented boxes on level ground through their `points`, in metres east and north.
+
+    Perspective skews a box. Its longer midline gives length and angle, and its area the width. One that reaches the
+    horizon has NaN.
+    """
+    cameras = np.repeat(index, 4)
+    rays = poses.rays(cameras, oriented.midpoints(rows).reshape(-1, 2)).reshape(-1, 4, 3)
+    drops = (points[:, 2] - poses.centres[index, 2])[:, None, None]
+    top, right, bottom, left = (rays[..., :2] * drops / np.where(rays[..., 2:] < 0, rays[..., 2:], np.nan)).swapaxes(
+        0, 1
+    )
+    first, second = (right - left).T, (bottom - top).T
+    east, north = np.where(np.hypot(*first) >= np.hypot(*second), first, second)
+    length, area = np.hypot(east, north), np.abs(first[0] * second[1] - first[1] * second[0])
+    return np.column_stack([points[:, :2], length, area / np.maximum(length, 1e-12), np.arctan2(north, east)])
+
+
+def ground_dimensions(rows: np.ndarray) -> np.ndarray:
+    """`(N, 3)` of `ground_boxes`: length and width in metres, and the length's heading from 0 up to 180 degrees.
+
+    A heading runs clockwise from north. A box does not tell its object's front from its back.
+    """
+    length, width, angle = oriented.canonical(rows)[:, 2:].T
+    return np.column_stack([length.round(2), width.round(2), (90 - np.degrees(angle)).round(1) % 180])
 
 
 def box_covariances(

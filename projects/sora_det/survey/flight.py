@@ -20,7 +20,7 @@ from sora_det.media.poses import TURN, Poses
 from sora_det.media.terrain import Dem, LocalFrame, Terrain
 from sora_det.survey.adjustment import Alignment, adjust
 from sora_det.survey.links import WRONG_HEADING
-from sora_det.survey.merging import find_misses, merge, vote
+from sora_det.survey.merging import find_misses, measure, merge, vote
 from sora_det.survey.pairs import Pair, Ties, choose_pairs
 from sora_det.survey.sightings import place_sightings
 
@@ -81,6 +81,7 @@ class Survey:
         positions: `(M, 2)`, longitude and latitude.
         errors: The radius in metres that holds the true position 95 times in 100.
         missed: `(K, 6)`: an object, such a view, and the xyxy box that it lacks.
+        dimensions: `(M, 3)`: length, width and heading, as `ground_dimensions` gives them. NaN unless oriented.
     """
 
     views: Sequence[View]
@@ -92,6 +93,7 @@ class Survey:
     positions: np.ndarray
     errors: np.ndarray
     missed: np.ndarray
+    dimensions: np.ndarray
 
     @property
     def sightings(self) -> np.ndarray:
@@ -126,7 +128,7 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
     for view, start, stop in zip(views, starts, starts[1:], strict=False):
         tracks[start:stop] = 0 if view.tracks is None else view.tracks
     owners, total = np.full(len(detections), -1), 0
-    places, missed = [np.zeros((0, 3))], [np.zeros((0, 6))]
+    places, missed = [np.zeros((0, 6))], [np.zeros((0, 6))]
     for site, members in enumerate(_sites(usable)):
         frame, terrain, centres = _lay_out([usable[index] for index in members], stand_ins)
         above = centres[:, 2] - terrain.elevation(centres) >= MIN_HEIGHT
@@ -140,16 +142,18 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
             _log.info("The photos show %.1f times the recorded height, which was corrected.", alignment.height_factor)
         for index, outcome in zip(members, _outcomes(site_cameras, alignment, frame, terrain, site), strict=True):
             placed[index] = outcome
-        oriented = np.array([not placed[index].problem for index in members])
+        headed = np.array([not placed[index].problem for index in members])
         rows = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in members])
         photos = np.repeat(np.arange(len(members)), np.diff(starts)[members])
-        rows, photos = rows[oriented[photos]], photos[oriented[photos]]
+        rows, photos = rows[headed[photos]], photos[headed[photos]]
         on_ground, sightings = place_sightings(alignment, terrain, photos, detections[rows], tracks[rows])
         merged = merge(sightings, alignment.shared_error)
         misses = find_misses(alignment, terrain, sightings, merged)
-        misses = misses[oriented[misses[:, 1].astype(int)]]
+        misses = misses[headed[misses[:, 1].astype(int)]]
         missed.append(np.column_stack([misses[:, 0] + total, members[misses[:, 1].astype(int)], misses[:, 2:]]))
-        places.append(np.column_stack([frame.to_degrees(merged.points[:, :2]), merged.errors]))
+        places.append(
+            np.column_stack([frame.to_degrees(merged.points[:, :2]), merged.errors, measure(sightings, merged)])
+        )
         owners[rows[on_ground]] = merged.owners + total
         total += len(merged.points)
     _own_the_rest(owners, tracks, total)
@@ -239,6 +243,9 @@ def _ranked(
     order = np.lexsort((np.unique(owners, return_index=True)[1], -scores))
     ranks = np.argsort(order)
     missed[:, 0] = ranks[missed[:, 0].astype(int)]
-    places = np.vstack([places, np.full((len(order) - len(places), 3), np.nan)])[order]
+    places = np.vstack([places, np.full((len(order) - len(places), 6), np.nan)])[order]
     labels = vote(owners, detections.labels, detections.scores)[order]
-    return Survey(views, placed, detections, ranks[owners], labels, scores[order], places[:, :2], places[:, 2], missed)
+    positions, errors, dimensions = places[:, :2], places[:, 2], places[:, 3:]
+    return Survey(
+        views, placed, detections, ranks[owners], labels, scores[order], positions, errors, missed, dimensions
+    )

@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from sora_det.media.placing import error_radii
+from sora_det.geometry.kinds import GEOMETRIES
+from sora_det.media.placing import error_radii, ground_dimensions
 from sora_det.media.terrain import Terrain
 from sora_det.survey.adjustment import SAMPLES, Alignment
 from sora_det.survey.sightings import AT_ONCE, Sightings
@@ -25,6 +26,8 @@ _HEIGHT_ERROR = 0.35
 _SIZE_ERROR = 0.3
 """Of the logarithm of the ratio between two sightings' sizes."""
 _CLASS_COST = 3.0
+_STEEP_LEAN = 0.3
+"""A view that leans this much counts half as much for an object's dimensions as one from straight above."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +195,21 @@ def vote(owners: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> np.ndarr
     codes, ballots = np.unique(owners * classes + labels, return_inverse=True)
     order = np.lexsort((-np.bincount(ballots, scores + 1e-9), codes // classes))
     return codes[order[np.unique(codes[order] // classes, return_index=True)[1]]] % classes
+
+
+def measure(sightings: Sightings, merged: Merged) -> np.ndarray:
+    """`(M, 3)`: each object's `ground_dimensions`. NaN without oriented boxes.
+
+    A slanting view adds an object's height to its box, and a cut box lacks a part, so both count for little.
+    """
+    dimensions = np.full((len(merged.points), 3), np.nan)
+    if sightings.boxes.size:
+        usable = np.isfinite(sightings.boxes).all(axis=1)
+        weights = np.where(sightings.cut, 0.01, 1) / (_STEEP_LEAN**2 + (sightings.leans**2).sum(axis=1))
+        measured, owners = np.unique(merged.owners[usable], return_inverse=True)
+        means = GEOMETRIES["oriented"].mean(sightings.boxes[usable], weights[usable], owners, len(measured))
+        dimensions[measured] = ground_dimensions(means)
+    return dimensions
 
 
 def find_misses(alignment: Alignment, terrain: Terrain, sightings: Sightings, merged: Merged) -> np.ndarray:

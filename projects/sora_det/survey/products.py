@@ -14,6 +14,7 @@ import shapely
 from sora_det.common.names import aligned, one_line
 from sora_det.geometry.boxes import to_xywh
 from sora_det.media.pixels import open_pixels
+from sora_det.media.placing import DIMENSIONS
 from sora_det.media.terrain import LocalFrame
 from sora_det.outputs.layers import Layer, write_layer
 from sora_det.outputs.results_folder import ResultsFolder
@@ -21,6 +22,7 @@ from sora_det.survey.flight import Survey
 from sora_det.survey.review import Picture, ReviewObjects, review_page
 
 OBJECT_FORMATS = ("geojson", "gpkg", "kml", "csv")
+_CORNER_FIELDS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
 _MIN_GAP = 1.0
 """Square metres. Smaller gaps are slivers between outlines."""
 
@@ -106,6 +108,8 @@ def _objects(survey: Survey) -> Layer:
         "error_m": survey.errors[rows].round(2),
         "file_name": [survey.views[view].name for view in best[rows]],
     }
+    if survey.detections.geometry == "oriented":
+        fields |= dict(zip(DIMENSIONS, survey.dimensions[rows].T, strict=True))
     return Layer(shapely.points(survey.positions[rows]), fields)
 
 
@@ -120,11 +124,13 @@ def _sightings(survey: Survey) -> Layer:
         "class": detections.names,
         "score": detections.scores.astype(np.float64).round(4),
         **dict(
-            zip(("x", "y", "width", "height"), to_xywh(detections.boxes.astype(np.float64)).round(1).T, strict=True)
+            zip(("x", "y", "width", "height"), to_xywh(detections.bounds.astype(np.float64)).round(1).T, strict=True)
         ),
         "camera_longitude": [position and position.longitude for position in cameras],
         "camera_latitude": [position and position.latitude for position in cameras],
     }
+    if detections.geometry == "oriented":
+        fields |= dict(zip(_CORNER_FIELDS, detections.polygons.reshape(-1, 8).round(1).T, strict=True))
     points = np.where(np.isfinite(survey.errors), shapely.points(survey.positions), None)
     return Layer(points[survey.owners], fields)
 
@@ -235,5 +241,7 @@ def _review(survey: Survey, title: str) -> Iterator[bytes]:
         )
         for view, placed in zip(survey.views, survey.placed, strict=True)
     ]
-    objects = ReviewObjects(survey.owners, survey.labels, survey.scores, survey.positions, survey.errors, survey.missed)
+    objects = ReviewObjects(
+        survey.owners, survey.labels, survey.scores, survey.positions, survey.errors, survey.missed, survey.dimensions
+    )
     return review_page(pictures, title, objects)

@@ -51,7 +51,7 @@ def read_boxes(
             f"{path}: names none of the sources, such as {sources[0].file_name!r}. Give each result a `file_name`."
         ) from error
     detections = detections if len(detections) else replace(detections, classes=())
-    if len(detections) and (detections.boxes[:, :2] == detections.boxes[:, 2:]).all():
+    if len(detections) and detections.geometry == "box" and (detections.boxes[:, :2] == detections.boxes[:, 2:]).all():
         detections = replace(detections, geometry="point")
     keep = (images != ABSENT) & (detections.scores >= (-np.inf if conf is None else conf))
     if classes and len(detections):

@@ -71,6 +71,7 @@ class ReviewObjects:
         labels, scores, positions, errors: One for each object, as in `Detections` and `Picture`.
         missed: `(K, 6)`: an object, a picture that should show it but has no detection of it, and the xyxy box
             where it would be. Saved labels leave these out of the background.
+        dimensions: `(M, 3)`: length, width and heading of oriented objects.
     """
 
     owners: np.ndarray
@@ -79,6 +80,7 @@ class ReviewObjects:
     positions: np.ndarray
     errors: np.ndarray
     missed: np.ndarray = field(default_factory=lambda: np.zeros((0, 6)))
+    dimensions: np.ndarray | None = None
 
 
 def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects | None = None) -> Iterator[bytes]:
@@ -111,7 +113,7 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
 
     def all_crops() -> Iterator[np.ndarray]:
         parts = zip(pictures, np.split(cropped, np.cumsum(counts)), strict=False)
-        jobs = enumerate(picture.detections.boxes[wanted] for picture, wanted in parts)
+        jobs = enumerate(picture.detections.bounds[wanted] for picture, wanted in parts)
         results = progress(ordered_map(look_at, jobs, _WORKERS), "review page", total=len(pictures))
         for index, (cells, thumbnail) in enumerate(results):
             basemap.paste(index, thumbnail)
@@ -125,9 +127,9 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
         yield _embed("tile", base64.b64encode(encode_jpeg(tile.pixels)))
 
     first_rows = np.unique(objects.owners, return_index=True)[1][shown]
-    places = basemap.locate(objects.positions[shown], sources[first_rows], detections.boxes[first_rows])
+    places = basemap.locate(objects.positions[shown], sources[first_rows], detections.bounds[first_rows])
     missed = objects.missed[ranks[objects.missed[:, 0].astype(int)] >= 0]
-    data = {
+    data: dict[str, Any] = {
         "title": printable(title),
         "classes": [printable(name) for name in classes],
         "colours": [class_hex_colour(label) for label in range(len(classes))],
@@ -149,12 +151,16 @@ def review_page(pictures: Sequence[Picture], title: str, objects: ReviewObjects 
             "picture": sources.tolist(),
             "label": detections.labels.tolist(),
             "score": _rounded(detections.scores, 3),
-            "box": _rounded(detections.boxes, 1),
+            "box": _rounded(detections.bounds, 1),
             "crop": crops.tolist(),
-            "side": crop_sides(detections.boxes).tolist(),
+            "side": crop_sides(detections.bounds).tolist(),
         },
         "missed": np.column_stack([ranks[missed[:, 0].astype(int)], missed[:, 1:]]).round().astype(int).tolist(),
     }
+    if detections.geometry == "oriented":
+        data["sightings"]["polygon"] = _rounded(detections.polygons.reshape(-1, 8), 2)
+        if objects.dimensions is not None:
+            data["objects"]["dimensions"] = objects.dimensions[shown].tolist()
     yield _embed("data", msgspec.json.encode(data).replace(b"<", rb"\u003c"))
     yield b"<script>\n" + (_TEMPLATES / "review.js").read_bytes() + b"</script>\n</body>\n</html>\n"
 

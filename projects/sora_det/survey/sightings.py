@@ -7,8 +7,9 @@ from dataclasses import dataclass, fields
 import numpy as np
 from scipy.spatial import KDTree
 
+from sora_det.geometry import oriented
 from sora_det.geometry.detections import Detections
-from sora_det.media.placing import CENTRE_ERROR, box_sizes
+from sora_det.media.placing import CENTRE_ERROR, box_sizes, ground_boxes
 from sora_det.media.terrain import Terrain
 from sora_det.survey.adjustment import SAMPLES, Alignment, working_pixels
 
@@ -39,6 +40,7 @@ class Sightings:
         blur: `(N,)`: metres by which aligned photos may still disagree there.
         relief: `(N,)`: the standard deviation of the surface's elevation there.
         shifts: float32 `(N, 2, SAMPLES)`: how `Alignment.errors` move the point.
+        boxes: `(N, 5)`, as `ground_boxes` gives them, for oriented detections; else `(N, 0)`.
     """
 
     photos: np.ndarray
@@ -53,6 +55,7 @@ class Sightings:
     blur: np.ndarray
     relief: np.ndarray
     shifts: np.ndarray
+    boxes: np.ndarray
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -78,7 +81,7 @@ def place_sightings(
     alignment: Alignment, terrain: Terrain, photos: np.ndarray, detections: Detections, tracks: np.ndarray
 ) -> tuple[np.ndarray, Sightings]:
     """Which detections have a position, and those as sightings. `photos` and `tracks` have a number for each."""
-    poses, boxes = alignment.poses, detections.boxes.astype(np.float64)
+    poses, boxes = alignment.poses, detections.bounds.astype(np.float64)
     are_points = (boxes[:, :2] == boxes[:, 2:]).all(axis=1)
     boxes += np.outer(are_points * _POINT_SIZE * poses.sizes[photos].max(axis=1), (-0.5, -0.5, 0.5, 0.5))
     points = poses.to_ground(photos, (boxes[:, :2] + boxes[:, 2:]) / 2, terrain)
@@ -99,6 +102,12 @@ def place_sightings(
     sides = (boxes[:, 2:] >= poses.sizes[photos] - edges).astype(float) - (boxes[:, :2] <= edges)
     sides[are_points | (detections.geometry == "point")] = 0
     sizes, extents = box_sizes(poses, photos, boxes, points), np.maximum(boxes[:, 2:] - boxes[:, :2], 1)
+    on_ground = np.zeros((len(points), 0))
+    if detections.geometry == "oriented":
+        rows = detections.boxes[placed].astype(np.float64)
+        on_ground = ground_boxes(poses, photos, rows, points)
+        # Unlike its bounds, a box's own sides do not depend on which way the camera faces.
+        sizes = np.where(are_points, sizes, box_sizes(poses, photos, oriented.unrotated(rows), points))
     visible = np.where(sides, extents, extents.max(axis=1, keepdims=True)).min(axis=1)
     outward = np.einsum("nij,nj->ni", poses.rotations[photos, :, :2], sides)
     outward = outward[:, :2] - leans * outward[:, 2:]
@@ -115,6 +124,7 @@ def place_sightings(
         blur=_ALIGNMENT_ERROR * working_pixels(poses, photos, points),
         relief=relief,
         shifts=shifts,
+        boxes=on_ground,
     )
 
 

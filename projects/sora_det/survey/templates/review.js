@@ -35,6 +35,7 @@ const objects = data.objects.id.map((id, index) => ({
   score: data.objects.score[index],
   position: data.objects.position[index],
   error: data.objects.error[index],
+  dimensions: data.objects.dimensions?.[index],
   place: data.objects.place[index],
   rows: [],
 }));
@@ -149,14 +150,16 @@ function cropElement(row) {
   const cell = sightings.crop[row] % side ** 2;
   const name = data.classes[sightings.label[row]];
   const [left, top, right, bottom] = sightings.box[row];
+  const [x1, y1, x2, y2, x3, y3] = sightings.polygon?.[row] ?? [left, top, right, top, right, bottom];
   const crop = element("div", "crop");
   crop.title = pictures[sightings.picture[row]].name;
   crop.style.backgroundImage = `url(${imageAddress(sheets[Math.floor(sightings.crop[row] / side ** 2)])})`;
   crop.style.backgroundSize = `${side * 100}%`;
   crop.style.backgroundPosition = [cell % side, Math.floor(cell / side)].map((n) => `${(100 * n) / (side - 1)}%`).join(" ");
   const outline = element("i", "");
-  outline.style.width = `${(100 * (right - left)) / sightings.side[row]}%`;
-  outline.style.height = `${(100 * (bottom - top)) / sightings.side[row]}%`;
+  outline.style.width = `${(100 * Math.hypot(x2 - x1, y2 - y1)) / sightings.side[row]}%`;
+  outline.style.height = `${(100 * Math.hypot(x3 - x2, y3 - y2)) / sightings.side[row]}%`;
+  outline.style.rotate = `${Math.atan2(y2 - y1, x2 - x1)}rad`;
   crop.append(outline, element("span", "", `${sightings.score[row].toFixed(2)} ${name}`));
   return crop;
 }
@@ -173,6 +176,8 @@ function rowElement(object) {
   if (latitude !== null) facts.append(element("div", "", `${latitude.toFixed(5)}, ${longitude.toFixed(5)}`));
   else if (data.map.onGround) facts.append(element("div", "", "no position"));
   if (object.error !== null) facts.append(element("div", "", `within ${object.error.toFixed(1)} m`));
+  const [length, width, heading] = object.dimensions ?? [];
+  if (length) facts.append(element("div", "", `${length.toFixed(1)} × ${width.toFixed(1)} m, ${heading.toFixed(0)}°`));
   facts.append(element("div", "decision"));
   const crops = element("div", "crops");
   crops.append(...object.rows.filter((row) => sightings.crop[row] >= 0).map(cropElement));
@@ -353,6 +358,7 @@ function layer() {
       score: object.score,
       sightings: object.rows.length,
       error_m: object.error,
+      ...(object.dimensions && { length_m: object.dimensions[0], width_m: object.dimensions[1], heading: object.dimensions[2] }),
       decision: object.decision,
       file_name: pictures[sightings.picture[object.rows[0]]].name,
     },
@@ -367,10 +373,11 @@ function labels() {
   const used = new Set(decided.flatMap((object) => object.rows.map((row) => sightings.picture[row])));
   const ids = new Map(names.map((name, index) => [name, index + 1]));
   const annotations = [];
-  function add(picture, [left, top, right, bottom], name, known) {
+  function add(picture, [left, top, right, bottom], name, known, polygon) {
     if (!used.has(picture)) return;
     const bbox = [left, top, right - left, bottom - top].map((value) => Number(value.toFixed(1)));
     const annotation = { id: annotations.length + 1, image_id: picture + 1, category_id: ids.get(name), bbox, iscrowd: 0 };
+    if (polygon) annotation.segmentation = [polygon];
     if (!known) Object.assign(annotation, { iscrowd: 1, ignore: 1 });
     else if (data.points) {
       const centre = [(left + right) / 2, (top + bottom) / 2];
@@ -380,7 +387,7 @@ function labels() {
   }
   sightings.object.forEach((owner, row) => {
     const { decision, name } = objects[owner] ?? { name: data.classes[sightings.label[row]] };
-    if (decision !== "rejected") add(sightings.picture[row], sightings.box[row], name, decision === "accepted");
+    if (decision !== "rejected") add(sightings.picture[row], sightings.box[row], name, decision === "accepted", sightings.polygon?.[row]);
   });
   for (const [owner, picture, ...box] of data.missed) {
     if (objects[owner].decision !== "rejected") add(picture, box, objects[owner].name, false);
