@@ -107,7 +107,7 @@ def test_an_empty_image_gives_rows_of_five():
 
 def test_one_box_per_ship_keeps_what_lies_only_within_its_bounds():
     ship, again, bow = [100, 100, 160, 20, np.pi / 4], [101, 100, 21, 158, -np.pi / 4], [140, 140, 30, 18, np.pi / 4]
-    beside, dinghy, across = [115, 85, 160, 20, np.pi / 4], [70, 130, 12, 5, 0], [100, 100, 160, 20, -np.pi / 4]
+    beside, dinghy, across = [115, 85, 160, 20, np.pi / 4], [60, 110, 12, 5, 0], [100, 100, 160, 20, -np.pi / 4]
     found = one_per_object(ships([ship, again, bow, beside, dinghy, across], [0.9, 0.8, 0.7, 0.6, 0.5, 0.4]))
     assert found.scores.tolist() == [0.9, 0.6, 0.5, 0.4]
 

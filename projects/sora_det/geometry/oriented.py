@@ -44,6 +44,18 @@ def from_polygons(polygons: np.ndarray) -> np.ndarray:
     return canonical(best)
 
 
+def from_skewed(outlines: np.ndarray) -> np.ndarray:
+    """`(..., 5)`, canonical: boxes from their `(..., 4, 2)` corners, in order, after a stretch or a change of view.
+
+    Such a box is skewed. Its longer midline gives the length and the angle, and its area the width.
+    """
+    a, b, c, d = np.moveaxis(outlines, (-2, -1), (0, 1))
+    first, second = (b - a + c - d) / 2, (d - a + c - b) / 2
+    x, y = np.where(np.hypot(*first) >= np.hypot(*second), first, second)
+    length, size = np.hypot(x, y), np.abs(first[0] * second[1] - first[1] * second[0])
+    return canonical(np.stack([*(a + b + c + d) / 4, length, size / np.maximum(length, 1e-12), np.arctan2(y, x)], -1))
+
+
 def enclosing(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """float64 `(N, 5)`: the least box at each of N angles around each of `(N, K, 2)` points."""
     origin = points[:, 0].astype(np.float64)
@@ -92,15 +104,8 @@ def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def scale(rows: np.ndarray, x: float, y: float) -> np.ndarray:
-    """Canonical boxes in an image stretched by these factors.
-
-    Unequal factors make a parallelogram. The box keeps its centre, its area, and the midline along its length.
-    """
-    centre_x, centre_y, length, width, angle = np.moveaxis(canonical(rows), -1, 0)
-    right, down = np.cos(angle) * x, np.sin(angle) * y
-    stretch = np.hypot(right, down)
-    scaled = [centre_x * x, centre_y * y, length * stretch, width * (x * y) / stretch, np.arctan2(down, right)]
-    return canonical(np.stack(scaled, -1)).astype(rows.dtype)
+    """Canonical boxes in an image stretched by these factors. Unequal factors skew a box: see `from_skewed`."""
+    return from_skewed(corners(rows) * (x, y)).astype(rows.dtype)
 
 
 def clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
@@ -117,12 +122,6 @@ def clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
     return clipped
 
 
-def midpoints(rows: np.ndarray) -> np.ndarray:
-    """float64 `(..., 4, 2)`: the middle of each side. At an angle of 0 they are the top, right, bottom and left."""
-    outline = corners(rows)
-    return (outline + outline[..., _NEXT, :]) / 2
-
-
 def union(pieces: np.ndarray) -> np.ndarray:
     """`(5,)`, canonical: the box of one object, from the `(N, 5)` boxes of its pieces.
 
@@ -131,8 +130,9 @@ def union(pieces: np.ndarray) -> np.ndarray:
     """
     import cv2
 
-    degrees = cv2.minAreaRect((corners(pieces).reshape(-1, 2) - pieces[0, :2]).astype(np.float32))[2]
-    return canonical(enclosing(midpoints(pieces).reshape(1, -1, 2), np.radians([degrees]))[0])
+    outlines = corners(pieces)
+    degrees = cv2.minAreaRect((outlines.reshape(-1, 2) - pieces[0, :2]).astype(np.float32))[2]
+    return canonical(enclosing((outlines + outlines[:, _NEXT]).reshape(1, -1, 2) / 2, np.radians([degrees]))[0])
 
 
 def aligned(rows: np.ndarray, angles: np.ndarray) -> np.ndarray:

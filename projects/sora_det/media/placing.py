@@ -193,30 +193,20 @@ def box_sizes(poses: Poses, index: np.ndarray, boxes: np.ndarray, points: np.nda
 
 
 def ground_boxes(poses: Poses, index: np.ndarray, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """`(N, 5)`: oriented boxes on level ground through their `points`, in metres east and north.
-
-    Perspective skews a box. Its longer midline gives length and angle, and its area the width. One that reaches the
-    horizon has NaN.
-    """
-    cameras = np.repeat(index, 4)
-    rays = poses.rays(cameras, oriented.midpoints(rows).reshape(-1, 2)).reshape(-1, 4, 3)
-    drops = (points[:, 2] - poses.centres[index, 2])[:, None, None]
-    top, right, bottom, left = (rays[..., :2] * drops / np.where(rays[..., 2:] < 0, rays[..., 2:], np.nan)).swapaxes(
-        0, 1
-    )
-    first, second = (right - left).T, (bottom - top).T
-    east, north = np.where(np.hypot(*first) >= np.hypot(*second), first, second)
-    length, area = np.hypot(east, north), np.abs(first[0] * second[1] - first[1] * second[0])
-    return np.column_stack([points[:, :2], length, area / np.maximum(length, 1e-12), np.arctan2(north, east)])
+    """`(N, 5)`: oriented boxes on level ground through `points`, in metres east and north. NaN at the horizon."""
+    rays = poses.rays(np.repeat(index, 4), oriented.corners(rows).reshape(-1, 2)).reshape(-1, 4, 3)
+    centres = poses.centres[index, None]
+    steps = (points[:, None, 2:] - centres[..., 2:]) / np.where(rays[..., 2:] < 0, rays[..., 2:], np.nan)
+    return oriented.from_skewed(centres[..., :2] + steps * rays[..., :2])
 
 
 def ground_dimensions(rows: np.ndarray) -> np.ndarray:
-    """`(N, 3)` of `ground_boxes`: length and width in metres, and the length's heading from 0 up to 180 degrees.
+    """`(N, 3)`: length, width and heading of `(N, 5)` oriented boxes in metres east and north.
 
-    A heading runs clockwise from north. A box does not tell its object's front from its back.
+    The heading is the long side's, in degrees clockwise from north. It is below 180, as a box has no front.
     """
     length, width, angle = oriented.canonical(rows)[:, 2:].T
-    return np.column_stack([length.round(2), width.round(2), (90 - np.degrees(angle)).round(1) % 180])
+    return np.column_stack([length.round(3), width.round(3), (90 - np.degrees(angle)).round(1) % 180])
 
 
 def box_covariances(
