@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import yaml
 
-from sora_det.datasets.annotations import Kind, Split
+from sora_det.datasets.annotations import Kind
 from sora_det.datasets.dataset import open_dataset
 from sora_det.geometry.boxes import to_xywh
+from sora_det.geometry.oriented import corners
 
 
 def offline_yolo(model: str, folder: Path) -> Any:
@@ -34,7 +35,7 @@ def write_yolo(data: Path, folder: Path, oriented: bool = False) -> str:
         sides = split.shapes[index, ::-1]
         if oriented:
             rows = [row for row in range(*split.offsets[index : index + 2]) if split.kinds[row] == Kind.OBJECT]
-            boxes = np.reshape([_corners(split, row) / sides for row in rows], (-1, 8)).clip(0, 1)
+            boxes = (corners(split.oriented_boxes()[rows]) / sides).reshape(-1, 8).clip(0, 1)
             labels = split.labels[rows]
         else:
             boxes, labels = split.objects(index)
@@ -43,8 +44,3 @@ def write_yolo(data: Path, folder: Path, oriented: bool = False) -> str:
         np.savetxt(folder / "labels" / f"{path.stem}.txt", np.column_stack([labels, boxes]), "%g")
     (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images", "val": "images", "names": [*split.classes]}))
     return str(folder / "data.yaml")
-
-
-def _corners(split: Split, row: int) -> np.ndarray:
-    drawn = split.polygons[row] if split.polygons else ()
-    return drawn if len(drawn) == 4 else split.boxes[row][[[0, 1], [2, 1], [2, 3], [0, 3]]]

@@ -16,6 +16,8 @@ from sora_det.datasets.annotations import Split
 
 SHARES = (1 / 4, 1 / 2, 1)
 WARMUP_STEPS = 50
+ORIENTED_CANDIDATES = 2000
+"""Its rotated NMS compares all with all, so it gets only this many of the best."""
 
 
 def train(model: str, data: Path, out: Path, minutes: float, size: int, batch: int, device: str) -> None:
@@ -72,16 +74,19 @@ def detect(model: str, weights: Path, split: Split, size: int, device: str) -> l
         yolo = offline_yolo(f"{model}.yaml", Path(folder))
         import torchvision  # noqa: F401  (once it is imported, the peer uses its faster NMS)
         from safetensors.torch import load_file
-        from ultralytics.nn.tasks import DetectionModel
+        from ultralytics.nn.tasks import DetectionModel, OBBModel
         from ultralytics.utils import nms
 
-        yolo.model = DetectionModel(f"{model}.yaml", nc=len(split.classes), verbose=False)
+        oriented = model.endswith("-obb")
+        yolo.model = (OBBModel if oriented else DetectionModel)(f"{model}.yaml", nc=len(split.classes), verbose=False)
         yolo.model.load_state_dict(load_file(weights))
         options = {"imgsz": size, "conf": 0.001, "max_det": 500, "device": device, "verbose": False}
-        with patch.object(
-            nms, "non_max_suppression", partial(nms.non_max_suppression, multi_label=True, max_time_img=60)
-        ):
-            found = [yolo.predict(path, **options)[0].boxes.cpu().numpy() for path in split.paths]
+        limits = {"max_time_img": 60, **({"max_nms": ORIENTED_CANDIDATES} if oriented else {})}
+        with patch.object(nms, "non_max_suppression", partial(nms.non_max_suppression, multi_label=True, **limits)):
+            results = (yolo.predict(path, **options)[0] for path in split.paths)
+            found = [(each.obb if oriented else each.boxes).cpu().numpy() for each in results]
+    if oriented:
+        return [Detections(each.xywhr, each.conf, each.cls.astype(int), split.classes, "oriented") for each in found]
     return [Detections(each.xyxy, each.conf, each.cls.astype(int), split.classes) for each in found]
 
 
