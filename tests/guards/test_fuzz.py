@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 
 from helpers.damage import damage_bytes, damage_json, damage_text, fuzz
 from helpers.dataset_cases import CLASSES, make_scenes, write, write_coco, write_visdrone, write_voc, write_yolo
+from helpers.oriented_cases import SHIPS, oriented_detections, outlined_split, turned
 from helpers.predict_cases import UTM
 from helpers.table_cases import write_run
 from sora_det.datasets import index_cache
@@ -162,6 +163,18 @@ def test_results(tmp_path, name, damage):
     with zipfile.ZipFile(submission) as archive:
         archive.extract("a000.txt", tmp_path)
     assert fuzz(tmp_path / name, damage, lambda: score(split, read_results(tmp_path / name, split)).table(), 60)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("predictions.json", damage_json), ("submission.zip", damage_bytes), ("Task1_car.txt", damage_text)],
+)
+def test_oriented_results(tmp_path, name, damage):
+    split = outlined_split([[(turned(*ship[:5]), ship[5], 0) for ship in SHIPS]] * 2)
+    _, submission = write_results(split, [oriented_detections(SHIPS)] * len(split), tmp_path)
+    with zipfile.ZipFile(submission) as archive:
+        archive.extract("Task1_car.txt", tmp_path)
+    assert fuzz(tmp_path / name, damage, lambda: score(split, read_results(tmp_path / name, split)).table(), 40)
 
 
 @pytest.mark.parametrize("name", ["scores.json", "history.json"])

@@ -224,6 +224,9 @@ CASES = {
     "zip boxes": ("results", "a.zip", zipped(lambda: ROW * 1_000_001), "over 1,000,000 boxes"),
     "zip that lies": ("results", "a.zip", zipped(lambda: ROW * 100_000, claim=len(ROW)), "cannot be unpacked"),
     "zip method": ("results", "a.zip", zipped(lambda: ROW, zipfile.ZIP_BZIP2), "not compressed with deflate"),
+    "Task1 bytes": ("results", "Task1_car.txt", sparse(b"", 5 * GIB), "limit of 4 GiB"),
+    "Task1 line": ("results", "Task1_car.txt", sparse(b"", 2 * GIB), "line of over 65,536 bytes"),
+    "Task1 zip": ("results", "a.zip", zipped(lambda: ROW, name="Task1_car.txt", claim=5 * GIB), "over 4 GiB"),
     "record bytes": ("record", "scores.json", sparse(b"{", 2 * GIB), "limit of 64 MiB"),
     **{
         f"{reader} {what}": (reader, *case)
@@ -285,6 +288,9 @@ def test_boxes_are_counted_in_every_format_and_over_a_split(tmp_path, monkeypatc
         monkeypatch.setattr(module, "MAX_BOXES_PER_IMAGE", 3)
     with pytest.raises(UserError, match=r"results\.json: has over 3 boxes"):
         read_results(results, open_dataset(ground_truth).split())
+    task1 = write(tmp_path / "Task1_car.txt", "a000 0.5 0 0 9 0 9 9 0 9\n" * 4)
+    with pytest.raises(UserError, match=r"Task1_car\.txt: has over 3 boxes"):
+        read_results(task1, open_dataset(ground_truth).split())
     monkeypatch.setattr(layout, "MAX_BOXES_PER_IMAGE", 2)
     with pytest.raises(UserError, match=r"a000\.jpg: has over 2 boxes"):
         open_dataset(ground_truth).split()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datumaro
 from label_studio_sdk.converter import Converter
+from label_studio_sdk.converter.utils import convert_annotation_to_yolo_obb
 from label_studio_sdk.label_interface import LabelInterface
 
 
@@ -65,9 +66,37 @@ def play_label_studio(out, seen):
         converter.convert(str(accepted), str(out / f"exports/labelstudio-{kind.lower()}"), kind, is_dir=False)
 
 
+def play_oriented(out, seen):
+    """The corners of every box, as each tool works them out."""
+
+    def corners(path, format, kind):
+        dataset = datumaro.Dataset.import_from(str(out / path), format)
+        shapes = [each for item in dataset for each in item.annotations if each.type.name == kind]
+        return dataset, [each.points if kind == "polygon" else each.as_polygon() for each in shapes]
+
+    dataset, seen["cvat"] = corners("cvat/annotations.xml", "cvat", "rotated_bbox")
+    dataset.export(str(out / "exports/cvat"), "cvat")
+    shutil.copytree(out / "cvat/images", out / "coco/images")
+    (out / "coco/annotations").mkdir()
+    seen["coco"] = corners(shutil.copy(out / "instances.json", out / "coco/annotations"), "coco_instances", "polygon")[
+        1
+    ]
+    shutil.copytree(out / "cvat/images", out / "as-dota/val/images")
+    shutil.copytree(out / "dota/labelTxt", out / "as-dota/val/labelTxt")
+    seen["dota"] = corners("as-dota", "dota", "rotated_bbox")[1]
+    play_label_studio(out, seen)
+    regions = json.loads((out / "labelstudio/tasks.json").read_bytes())[0]["predictions"][0]["result"]
+    shares = [convert_annotation_to_yolo_obb(region | region["value"]) for region in regions]
+    width, height = regions[0]["original_width"], regions[0]["original_height"]
+    seen["labelstudio"] = [[(x * width, y * height) for x, y in box] for box in shares]
+
+
 if __name__ == "__main__":
     for out in map(Path, sys.argv[1:]):
         seen = {}
-        play_cvat(out, seen)
-        play_label_studio(out, seen)
-        (out / "seen.json").write_text(json.dumps(seen))
+        if out.name == "oriented":
+            play_oriented(out, seen)
+        else:
+            play_cvat(out, seen)
+            play_label_studio(out, seen)
+        (out / "seen.json").write_text(json.dumps(seen, default=float))

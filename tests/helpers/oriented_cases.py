@@ -4,9 +4,44 @@ import numpy as np
 import shapely
 from shapely import affinity
 
+from helpers import predict_cases
 from helpers.scoring_cases import CLASSES, make_split
 from sora_det.datasets.annotations import Kind, Polygons
-from sora_det.geometry.detections import Detections
+from sora_det.geometry.detections import Detections, rescale
+from sora_det.weights.spec import ModelSpec
+
+# For a picture of 128 x 96: two long neighbours, one that is not turned, and two that reach over the edge.
+SHIPS = [
+    (60, 48, 100, 8, 35, 0, 0.9),
+    (70, 38, 60, 8, 35, 0, 0.8),
+    (20, 80, 20, 10, 0, 1, 0.7),
+    (124, 70, 30, 6, -60, 0, 0.6),
+    (70, 93, 24, 6, 80, 1, 0.5),
+]
+
+
+class ShipFinder(predict_cases.SquareFinder):
+    """A runtime that finds the oriented boxes `ships` in every image."""
+
+    spec, ships = ModelSpec({}, predict_cases.CLASSES, geometry="oriented"), SHIPS
+
+    def _find(self, image, shape, min_score):
+        super()._find(image, shape, min_score)
+        found = oriented_detections(self.ships, self.spec.classes)
+        return rescale(found, image.shape[:2], shape)[found.scores > min_score]
+
+    def install(self, patch):
+        patch.setattr("sora_det.inference.detector.open_runtimes", lambda *_: [self])
+        patch.setattr("sora_det.deploy.conversions.fastest", lambda file, *_: file)
+        return self
+
+
+def assert_outlines(polygons, ships, tolerance=0.02):
+    """Each polygon has the corners of its ship, starting from any and going either way round."""
+    assert len(polygons) == len(ships)
+    for polygon, ship in zip(polygons, ships, strict=True):
+        outlines = shapely.LinearRing(np.reshape(polygon, (4, 2))), shapely.LinearRing(turned(*ship[:5]))
+        assert shapely.hausdorff_distance(*outlines, densify=0.5) < tolerance
 
 
 def turned(x, y, length, width, degrees):

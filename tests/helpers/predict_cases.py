@@ -14,6 +14,7 @@ from sora_det.weights.spec import ModelSpec
 
 CLASSES = ("car", "=boat")
 UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.05, 0, 500000, 0, -0.05, 5000000)}
+TAGS = {"RelativeAltitude": 40, "GimbalYawDegree": 90, "GimbalPitchDegree": -90}
 
 
 class SquareFinder:
@@ -60,6 +61,15 @@ def save_photo(path, image=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(scene() if image is None else image).save(path, quality=100, subsampling=0, **options)
     return path
+
+
+def save_drone_photo(path, **changes):
+    """From 40 m above 46 N 9 E, looking straight down and facing east, with a 24 mm lens."""
+    exif = Image.Exif()
+    exif[0x8825] = {1: "N", 2: (46.0, 0.0, 0.0), 3: "E", 4: (9.0, 0.0, 0.0), 6: 540.0}
+    exif[0x8769] = {0xA405: 24}
+    tags = "".join(f' drone-dji:{name}="{value}"' for name, value in (TAGS | changes).items() if value is not None)
+    return save_photo(path, exif=exif.tobytes(), xmp=f"<rdf:Description{tags}/>".encode())
 
 
 def save_raster(path, pixels, *, meanings=None, mask=None, **profile):

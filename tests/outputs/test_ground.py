@@ -4,11 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 from rasterio import Affine
 from rasterio.warp import transform
 
-from helpers.predict_cases import records, save_photo, save_raster, save_video, scene
+from helpers.predict_cases import records, save_drone_photo, save_raster, save_video, scene
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.media.placing import StandIns
@@ -18,15 +17,6 @@ LOCAL = "+proj=aeqd +lat_0=46 +lon_0=9 +datum=WGS84"
 FOCAL = 24 * 160 / np.hypot(36, 24)  # in pixels: the pictures' diagonal is 160
 # The square's centre is 40 px left of the picture's, which is north, and 8 px above it, which is east.
 EXPECTED = np.array([8, 40]) * 40 / FOCAL
-TAGS = {"RelativeAltitude": 40, "GimbalYawDegree": 90, "GimbalPitchDegree": -90}
-
-
-def save_drone_photo(path, **changes):
-    exif = Image.Exif()
-    exif[0x8825] = {1: "N", 2: (46.0, 0.0, 0.0), 3: "E", 4: (9.0, 0.0, 0.0), 6: 540.0}
-    exif[0x8769] = {0xA405: 24}
-    tags = "".join(f' drone-dji:{name}="{value}"' for name, value in (TAGS | changes).items() if value is not None)
-    return save_photo(path, exif=exif.tobytes(), xmp=f"<rdf:Description{tags}/>".encode())
 
 
 def metres(longitude, latitude):

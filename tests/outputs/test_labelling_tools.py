@@ -10,8 +10,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from helpers.oriented_cases import SHIPS, ShipFinder, assert_outlines
 from helpers.predict_cases import SquareFinder, save_photo, save_video, scene
 from sora_det.datasets.dataset import open_dataset
+from sora_det.geometry.oriented import corners
 from sora_det.workflows.predict import predict
 
 PYTHON = Path(os.environ.get("SORA_DET_LABELLING_PYTHON", Path(sys.prefix, "labelling/bin/python")))
@@ -50,9 +52,15 @@ def folder(tmp_path_factory):
             finder.spec = msgspec.structs.replace(finder.spec, geometry=geometry)
             options = {"formats": ["cvat", "labelstudio", "coco"], "drawings": False, "track": True}
             predict(folder / "photos", out=folder / geometry, **options)
+        ShipFinder().install(patch)
+        predict(save_photo(folder / "harbour/a.png"), out=folder / "oriented", formats=[*options["formats"], "dota"])
     video.unlink()
     script = Path(__file__).parents[1] / "helpers/labelling_tools.py"
-    done = subprocess.run([PYTHON, "-I", script, folder / "box", folder / "point"], capture_output=True, text=True)
+    done = subprocess.run(
+        [PYTHON, "-I", script, *(folder / name for name in ("box", "point", "oriented"))],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -65,6 +73,22 @@ def test_the_tools_import_our_files(folder, geometry, kind):
         assert objects == expected(geometry)
     assert [[(o[0], o[1], o[3]) for o in each] for each in seen["video"].values()] == [[("car", kind, 1)]] * 3
     assert all(seen["valid"]) and not any(seen["faults"]) and not seen["accepts anything"]
+
+
+def test_the_tools_see_the_same_oriented_boxes(folder):
+    seen = json.loads((folder / "oriented/seen.json").read_text())
+    for format in ("cvat", "coco", "dota", "labelstudio"):
+        assert_outlines(seen[format], SHIPS)
+    assert all(seen["valid"]) and not any(seen["faults"])
+
+
+@pytest.mark.parametrize("export", ["cvat", "labelstudio-json"])
+def test_their_exports_keep_the_rotation(folder, tmp_path, export):
+    data = shutil.copytree(folder / "harbour", tmp_path / "harbour")
+    shutil.copytree(folder / "oriented/exports" / export, data, dirs_exist_ok=True)
+    dataset = open_dataset(data)
+    rows = dataset.split(*dataset.split_names).oriented_boxes()
+    assert_outlines(corners(rows), SHIPS if export == "cvat" else SHIPS[:-1])
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,9 @@ class AerialMetric(BaseMetric):
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
-            boxes, scores, labels = (
-                torch.as_tensor(sample["pred_instances"][key]).cpu().numpy() for key in ("bboxes", "scores", "labels")
-            )
+            predicted = sample["pred_instances"]
+            keys = ("rboxes" if "rboxes" in predicted else "bboxes", "scores", "labels")
+            boxes, scores, labels = (torch.as_tensor(predicted[key]).cpu().numpy() for key in keys)
             unstated = "oriented" if boxes.shape[-1] == 5 else "point" if self.split.geometry == "point" else "box"
             classes, geometry = sample.get("classes", self.split.classes), sample.get("geometry", unstated)
             detections = Detections(boxes, scores, labels, classes, geometry)

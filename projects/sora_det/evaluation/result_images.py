@@ -92,10 +92,18 @@ def find_stems(source: Path, split: Split, stems: Sequence[str]) -> np.ndarray:
     def find(stem: str) -> int:
         if stem in index.ids and isinstance(split.image_ids[index.ids[stem]], str):
             return index.ids[stem]
-        image = index.by_stem(stem)
-        return image if image != ABSENT else index.by_stem(PurePosixPath(stem).stem, stem)
+        name = PurePosixPath(stem)
+        image = index.by_stem(name.name)
+        return image if image != ABSENT else index.by_stem(name.stem, stem)
 
     images = [find(stem) for stem in stems]
+    by_image = {image: stem for stem, image in zip(stems, images, strict=True)}
+    for stem, image in zip(stems, images, strict=True):
+        if image != ABSENT and PurePosixPath(stem).parent != PurePosixPath(by_image[image]).parent:
+            raise UserError(
+                f"{source}: the results for {stem!r} and {by_image[image]!r} both fit {split.paths[image]}. "
+                "Keep only those of this data's images."
+            )
     _report_strays(source, split, [s for s, image in zip(stems, images, strict=True) if image == ABSENT], len(stems))
     return np.array(images, np.int64)
 

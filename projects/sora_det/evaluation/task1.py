@@ -72,8 +72,9 @@ def read_rows(name: str, file: IO[bytes], stems: dict[str, int], earlier: int) -
                 raise _first_fault(name, lines, first)
             images = [stems.setdefault(stem, len(stems)) for stem in parsed[0]]
             tables.append(np.column_stack([images, parsed[1]]))
-            earlier += len(rows)
-            check_box_counts([name], [], earlier)
+        check_box_counts(
+            [name], [], earlier + first - 1 + len(lines)
+        )  # blank lines too, which a zip packs by the billion
         first += len(lines)
     return np.concatenate(tables)
 

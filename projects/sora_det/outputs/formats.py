@@ -1,4 +1,4 @@
 """The names of `predict`'s formats, apart from the code so that `--help` imports nothing heavy."""
 
 LAYER_FORMATS = ("gpkg", "geojson", "kml")
-FORMATS = ("csv", *LAYER_FORMATS, "coco", "yolo", "cvat", "labelstudio", "visdrone")
+FORMATS = ("csv", *LAYER_FORMATS, "coco", "yolo", "dota", "cvat", "labelstudio", "visdrone")

@@ -15,6 +15,7 @@ from sora_det.media.camera import Camera, Position, read_camera
 from sora_det.media.locations import is_address, printable, public_name
 from sora_det.media.pixels import describe
 from sora_det.media.placing import Placement, StandIns, place_boxes
+from sora_det.outputs.ground_boxes import raster_dimensions
 from sora_det.outputs.results import FrameResult, SourceResult, is_raster
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class Ground:
             positions = georeference.to_ground(detections.points, "EPSG:4326")
             positions[:, 0] -= 360 * np.round(positions[:, 0] / 360)
             footprint = georeference.to_ground(corners(*georeference.shape), "EPSG:4326")
-            return Placement(positions, np.full(len(detections), np.nan), footprint)
+            sizes = raster_dimensions(detections.boxes, georeference) if detections.geometry == "oriented" else None
+            return Placement(positions, np.full(len(detections), np.nan), footprint, dimensions=sizes)
         camera = self.camera(source)
         if not (camera and camera.position) and is_raster(source):
             return _nowhere(len(detections), NO_GEOREFERENCE)

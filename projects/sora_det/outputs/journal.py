@@ -19,6 +19,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.geometry.detections import Detections
+from sora_det.geometry.kinds import GeometryName
 from sora_det.inference.sources import Source
 from sora_det.media.camera import Position, read_camera
 from sora_det.media.locations import identity, is_address
@@ -49,7 +50,12 @@ class StoredScale(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, tag=True, omit_defaults=True):
-    """The objects of a photo, of a video's `frame`, or of one of a raster's `bands`."""
+    """The objects of a photo, of a video's `frame`, or of one of a raster's `bands`.
+
+    Attributes:
+        boxes, angles: xyxy and None; for oriented boxes, the first four columns of their rows and the fifth.
+        skipped: the share of the network's input that was skipped as empty.
+    """
 
     boxes: list[tuple[float, float, float, float]]
     scores: list[float]
@@ -60,17 +66,24 @@ class Part(msgspec.Struct, tag=True, omit_defaults=True):
     shape: tuple[int, int] | None = None
     bands: int = 1
     scale: StoredScale | None = None
+    angles: list[float] | None = None
+    skipped: float = 0.0
 
     @classmethod
     def of(cls, detections: Detections) -> Part:
-        part = cls(detections.boxes.tolist(), detections.scores.tolist(), detections.labels.tolist())
+        part = cls(detections.boxes[:, :4].tolist(), detections.scores.tolist(), detections.labels.tolist())
+        if detections.geometry == "oriented":
+            part.angles = detections.boxes[:, 4].tolist()
+        if detections.skipped:
+            part.skipped = round(float(detections.skipped), 4)
         if scale := detections.scale:
             part.scale = StoredScale(round(float(scale.zoom), 6), scale.gsd and float(scale.gsd), scale.reason)
         return part
 
-    def detections(self, classes: tuple[str, ...]) -> Detections:
+    def detections(self, classes: tuple[str, ...], geometry: GeometryName = "box") -> Detections:
         boxes = np.array(self.boxes, np.float64).reshape(-1, 4)
-        return Detections(boxes, np.array(self.scores, np.float64), np.array(self.labels, np.int64), classes)
+        boxes = boxes if self.angles is None else np.column_stack([boxes, self.angles])
+        return Detections(boxes, np.array(self.scores, np.float64), np.array(self.labels, np.int64), classes, geometry)
 
 
 class End(msgspec.Struct, tag=True):

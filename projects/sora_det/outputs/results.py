@@ -62,13 +62,13 @@ class SourceResult:
 
     def detections(self) -> Detections:
         """The objects of a photo or raster, best first."""
-        parts = [part.detections(self.classes) for part in self.journal.parts()]
-        return replace(best_first(concatenate(parts, self.classes)), geometry=self.geometry)
+        parts = [part.detections(self.classes, self.geometry) for part in self.journal.parts()]
+        return best_first(concatenate(parts, self.classes, self.geometry))
 
     def frames(self) -> Iterator[FrameResult]:
         for part in self.journal.parts():
             assert part.frame is not None and part.time is not None and part.shape is not None
-            detections = replace(part.detections(self.classes), geometry=self.geometry)
+            detections = part.detections(self.classes, self.geometry)
             track_ids = None if part.track_ids is None else np.array(part.track_ids, np.int64)
             yield FrameResult(part.frame, part.time, detections, track_ids, part.shape)
 

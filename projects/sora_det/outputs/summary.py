@@ -31,6 +31,7 @@ class SourceSummary(msgspec.Struct, omit_defaults=True):
         scale: at which it was searched, and why; for video, its first frame.
         doubt: the sum of one minus each box's score, which grows with the corrections that an image needs.
         unplaced: why its objects have no ground positions, although the file says where it is.
+        skipped: the share of its area that was skipped as empty.
     """
 
     source: str
@@ -46,6 +47,7 @@ class SourceSummary(msgspec.Struct, omit_defaults=True):
     scale: StoredScale | None = None
     doubt: float | None = None
     unplaced: str | None = None
+    skipped: float | None = None
 
 
 class ZoneSummary(msgspec.Struct):
@@ -74,6 +76,7 @@ class Summary(msgspec.Struct):
         errors: one message for each source that could not be found, read or written as asked.
         intervals: by class, the least and most objects that its count stands for, where validation tells.
         label_next: the images most worth labelling, by falling `doubt`.
+        skipped: the share of all the network's input that was skipped as empty.
     """
 
     counts: dict[str, int]
@@ -83,6 +86,7 @@ class Summary(msgspec.Struct):
     intervals: dict[str, tuple[int, int]] = {}
     zones: list[ZoneSummary] = []
     label_next: list[str] = []
+    skipped: float = 0.0
 
     @classmethod
     def of(
@@ -104,6 +108,7 @@ class Summary(msgspec.Struct):
             intervals={name: interval for name, interval in intervals.items() if interval},
             zones=list(zones),
             label_next=[each.source for each in doubtful[:_RANKED]],
+            skipped=_skipped_share(sources),
         )
 
     def to_json(self) -> str:
@@ -148,6 +153,8 @@ class Summary(msgspec.Struct):
         groups = sorted(alike.items(), key=lambda group: -len(group[1]))
         lines = [f"Scale of {_some(names)}: {text}" for text, names in groups[:_PRINTED_SCALES]]
         lines += _more(sum(len(names) for _, names in groups[_PRINTED_SCALES:]), "sources at other scales")
+        if self.skipped:
+            lines.append(f"Skipped as empty: {self.skipped:.0%} of the area. --no-skip searches all of it.")
         if unplaced := [each.unplaced for each in self.sources if each.unplaced and each.unplaced != each.error]:
             lines.append(f"No ground positions for {len(unplaced):,} source(s). {unplaced[0]}")
         if len(self.label_next) > 1:
@@ -161,10 +168,11 @@ _INTERVAL_TITLE = f"{COVERAGE:.0%} interval"
 def summarise(result: SourceResult, unplaced: str | None = None) -> SourceSummary:
     source, journal = result.source, result.journal
     counts: Counter[int] = Counter()
-    doubt, tracked = 0.0, False
+    doubt, skipped, tracked = 0.0, 0.0, False
     for part in journal.parts():
         counts.update(part.labels)
         doubt += len(part.scores) - sum(part.scores)
+        skipped += part.skipped
         tracked |= part.track_ids is not None
     begin, end = journal.begin, journal.end
     return SourceSummary(
@@ -181,7 +189,19 @@ def summarise(result: SourceResult, unplaced: str | None = None) -> SourceSummar
         scale=journal.scale,
         doubt=round(doubt, 2) if result.searched else None,
         unplaced=unplaced,
+        skipped=round(skipped / journal.count, 4) if skipped else None,
     )
+
+
+def _skipped_share(sources: Sequence[SourceSummary]) -> float:
+    """Each source weighs as much as the pixels that it gives the network."""
+    shares = [
+        (each.skipped or 0, each.width * each.height * each.scale.zoom**2 * (each.frames or 1))
+        for each in sources
+        if each.width and each.height and each.scale
+    ]
+    total = sum(pixels for _, pixels in shares)
+    return round(sum(share * pixels for share, pixels in shares) / total, 4) if total else 0.0
 
 
 def named_counts(counts: Mapping[int, int], classes: Sequence[str]) -> dict[str, int]:

@@ -15,7 +15,7 @@ from sora_det.common.names import for_spreadsheet
 from sora_det.evaluation.results import coco_records, visdrone_text
 from sora_det.geometry.detections import Detections
 from sora_det.media.camera import Position
-from sora_det.media.placing import Placement
+from sora_det.media.placing import DIMENSIONS, Placement
 from sora_det.outputs.ground import Ground
 from sora_det.outputs.results import SourceResult, as_written
 
@@ -25,6 +25,7 @@ _CHUNK = 20000
 _CSV_KEYS = ("image_id", "file_name", "frame", "time", "track_id", "category_id", "category_name", "score")
 _GROUND_KEYS = ("latitude", "longitude", "error_m")
 _CSV_HEADER = (*_CSV_KEYS, "x", "y", "width", "height", "gps_latitude", "gps_longitude", "gps_altitude", *_GROUND_KEYS)
+_ORIENTED_HEADER = (*(f"polygon_{axis}{corner}" for corner in range(1, 5) for axis in "xy"), *DIMENSIONS)
 
 
 def records(result: SourceResult, ground: Ground) -> Iterator[list[Record]]:
@@ -50,8 +51,9 @@ def records(result: SourceResult, ground: Ground) -> Iterator[list[Record]]:
         yield rows
 
 
-def csv_table(parts: Iterable[list[Record]]) -> Iterator[bytes]:
-    yield _csv_lines([_CSV_HEADER])
+def csv_table(parts: Iterable[list[Record]], *, oriented: bool = False) -> Iterator[bytes]:
+    """Records of `oriented` boxes get further columns, for their corners and their size and heading on the ground."""
+    yield _csv_lines([_CSV_HEADER + _ORIENTED_HEADER * oriented])
     for part in parts:
         yield _csv_lines(
             (
@@ -59,6 +61,7 @@ def csv_table(parts: Iterable[list[Record]]) -> Iterator[bytes]:
                 *record["bbox"],
                 *(msgspec.structs.astuple(record["gps"]) if "gps" in record else [None] * 3),
                 *map(record.get("ground", {}).get, _GROUND_KEYS),
+                *((*record["polygon"], *map(record.get("ground", {}).get, DIMENSIONS)) if oriented else ()),
             )
             for record in part
         )
@@ -89,6 +92,10 @@ def _placed_records(
             row["ground"] = {"latitude": latitude, "longitude": longitude}
             if not math.isnan(error):
                 row["ground"]["error_m"] = error
+    if placement.dimensions is not None:
+        for row, values in zip(rows, placement.dimensions.tolist(), strict=True):
+            if "ground" in row and not math.isnan(sum(values)):
+                row["ground"].update(zip(DIMENSIONS, values, strict=True))
     return rows
 
 

@@ -7,6 +7,7 @@ box or label.
 from __future__ import annotations
 
 import colorsys
+from collections.abc import Iterable
 
 import cv2
 import numpy as np
@@ -36,6 +37,7 @@ _GOLDEN_TURN = 0.618033988749895
 _MAX_LABELLED = 2000
 _MAX_NAME_LETTERS = 32
 _CELLS_PER_LINE = 6
+_FRACTION_BITS = 4
 
 
 def class_colour(label: int) -> Colour:
@@ -59,7 +61,7 @@ def draw_detections(
     steady: bool = False,
     scores: bool = True,
 ) -> np.ndarray:
-    """A copy of a uint8 `(H, W, 3)` picture with boxes or points, labels and a legend.
+    """A copy of a uint8 `(H, W, 3)` picture with upright or oriented boxes or points, labels and a legend.
 
     Labels give the class and score or, where `track_ids` has an id of 0 or more, that id. The legend goes in the
     corner where it hides the fewest boxes; `steady` keeps it at the top left, for the frames of a video.
@@ -71,7 +73,7 @@ def draw_detections(
     height, width = canvas.shape[:2]
     line_height = max(12, round(max(height, width) / 110))
     radius = max(2, round(max(height, width) / 1200))
-    boxes = detections.boxes
+    boxes = detections.bounds
     if detections.geometry == "point":
         boxes = np.hstack([detections.points - radius - 0.5, detections.points + radius - 0.5])
     boxes = np.rint(clip(boxes, width - 1, height - 1)).astype(np.int32)
@@ -79,8 +81,11 @@ def draw_detections(
 
     if detections.geometry == "point":
         _draw_points(canvas, detections, radius)
+    elif detections.geometry == "oriented":
+        _draw_oriented(canvas, detections)
     else:
         _draw_boxes(canvas, boxes, detections.labels)
+    starts = _label_starts(detections, boxes, line_height)
     _draw_legend(canvas, detections, round(line_height * 1.3), taken, steady)
     for index in np.argsort(-detections.scores, kind="stable")[:_MAX_LABELLED].tolist():
         label = int(detections.labels[index])
@@ -93,16 +98,40 @@ def draw_detections(
         # A label much wider than its box could belong to any neighbour. A point's only label is its track's id.
         box, text_width = boxes[index].tolist(), sum(map(len, words)) * line_height * 0.4
         if words[0].startswith("#") if detections.geometry == "point" else text_width <= 2.5 * (box[2] - box[0]):
-            _draw_label(canvas, box, words, class_colour(label), line_height, taken)
+            places = zip((box[1] - line_height, box[3] + 1), starts[index].tolist(), strict=True)
+            _draw_label(canvas, places, words, class_colour(label), line_height, taken)
     return canvas
 
 
 def _draw_boxes(canvas: np.ndarray, boxes: np.ndarray, labels: np.ndarray) -> None:
     corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
-    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).min(axis=1))
-    thickness = max(1, round(min(max(canvas.shape[:2]) / 1800, typical_side / 8)))
+    thickness = _thickness(canvas, boxes[:, 2:] - boxes[:, :2])
     for label in np.unique(labels).tolist():
         cv2.polylines(canvas, list(corners[labels == label]), True, class_colour(label), thickness)
+
+
+def _draw_oriented(canvas: np.ndarray, detections: Detections) -> None:
+    """Smooth lines between exact corners, since whole pixels would skew a small box."""
+    corners = np.rint((detections.polygons - 0.5) * (1 << _FRACTION_BITS)).astype(np.int32)
+    thickness = _thickness(canvas, detections.boxes[:, 2:4])
+    for label in np.unique(detections.labels).tolist():
+        outlines = list(corners[detections.labels == label])
+        cv2.polylines(canvas, outlines, True, class_colour(label), thickness, cv2.LINE_AA, _FRACTION_BITS)
+
+
+def _thickness(canvas: np.ndarray, sides: np.ndarray) -> int:
+    return max(1, round(min(max(canvas.shape[:2]) / 1800, np.median(sides.min(axis=1)) / 8)))
+
+
+def _label_starts(detections: Detections, bounds: np.ndarray, line_height: int) -> np.ndarray:
+    """`(N, 2)`: the left end of a label above each box, and of one below. A turned box has them at its corners."""
+    if detections.geometry != "oriented":
+        return bounds[:, [0, 0]]
+    x, y = detections.polygons.transpose(2, 0, 1)
+    near = np.stack(
+        [y <= y.min(axis=1, keepdims=True) + line_height / 2, y >= y.max(axis=1, keepdims=True) - line_height / 2]
+    )
+    return np.maximum(np.rint(np.where(near, x, np.inf).min(axis=2).T), 0).astype(np.int32)
 
 
 def _draw_points(canvas: np.ndarray, detections: Detections, radius: int) -> None:
@@ -132,12 +161,17 @@ class _Occupancy:
 
 
 def _draw_label(
-    canvas: np.ndarray, box: list[int], words: list[str], colour: Colour, line_height: int, taken: _Occupancy
+    canvas: np.ndarray,
+    places: Iterable[tuple[int, int]],
+    words: list[str],
+    colour: Colour,
+    line_height: int,
+    taken: _Occupancy,
 ) -> None:
-    left, top, _, bottom = box
+    """At the first of `places`, each a top and a left, that is free."""
     mask = line_mask(words, line_height)
-    left = min(left, canvas.shape[1] - mask.shape[1])
-    for row in (top - line_height, bottom + 1):
+    for row, start in places:
+        left = min(start, canvas.shape[1] - mask.shape[1])
         if taken.is_free(row, left, *mask.shape):
             taken.cells(row, left, *mask.shape)[:] = True
             patch = canvas[row : row + line_height, left : left + mask.shape[1]]

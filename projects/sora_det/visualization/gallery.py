@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.annotations import Split
-from sora_det.evaluation.columns import DetectionRows
+from sora_det.evaluation.columns import DetectionRows, Rows
 from sora_det.evaluation.mistakes import Mistakes
 from sora_det.evaluation.points import DEFAULT_RADIUS_PIXELS, Radius
 from sora_det.geometry.boxes import clip, to_xywh
@@ -24,7 +25,7 @@ _LONG_SIDE = 1400
 _LEAST_VIEW = 640
 _MOST_PIXELS = 100_000_000
 
-Marks = tuple[np.ndarray, Sequence[str]]  # boxes, and a caption for each
+Marks = tuple[Rows, Sequence[str]]  # boxes, and a caption for each
 
 
 def worst_pictures(split: Split, mistakes: Mistakes, radius: Radius | None = None) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ def worst_pictures(split: Split, mistakes: Mistakes, radius: Radius | None = Non
         truly = mistakes.true_labels[mistakes.confused.images == image]
         marks = {
             "correct": _marks(split, mistakes.correct, image),
-            "missed": (missed.boxes, [split.classes[label] for label in missed.labels]),
+            "missed": (missed, [split.classes[label] for label in missed.labels]),
             "confused": (
                 boxes,
                 [f"{text}, but is {split.classes[n]}" for text, n in zip(captions, truly, strict=True)],
@@ -62,21 +63,25 @@ def _top_images(counts: np.ndarray) -> list[int]:
 
 def _marks(split: Split, detections: DetectionRows, image: int) -> Marks:
     own = detections[detections.images == image]
-    return own.boxes, [f"{split.classes[n]} {score:.2f}" for n, score in zip(own.labels, own.scores, strict=True)]
+    return own, [f"{split.classes[n]} {score:.2f}" for n, score in zip(own.labels, own.scores, strict=True)]
 
 
 def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float | None) -> dict[str, Any]:
     if ring:
         reach = ring / 2 * np.array([-1, -1, 1, 1])
         marks = {
-            kind: ((boxes + boxes[:, [2, 3, 0, 1]]) / 2 + reach, captions) for kind, (boxes, captions) in marks.items()
+            kind: (replace(rows, boxes=rows.as_points().boxes + reach), captions)
+            for kind, (rows, captions) in marks.items()
         }
     height, width = split.shapes[image].tolist()
-    everything = np.concatenate([boxes for boxes, _ in marks.values()])
+    everything = np.concatenate([rows.boxes for rows, _ in marks.values()])
     view = _view(clip(everything, width, height), width, height)
     window = split.window(image)
-    ignored = split.ignored(image)
-    layers = {"ignored": (ignored, [""] * len(ignored)), **marks}
+    ignored = to_xywh(split.ignored(image))
+    layers = {"ignored": (ignored, [""] * len(ignored))} | {
+        kind: (to_xywh(rows.boxes) if rows.polygons is None else rows.polygons.reshape(-1, 8), captions)
+        for kind, (rows, captions) in marks.items()
+    }
     return {
         "name": Path(split.paths[image]).name + (f" at {window[0]}, {window[1]}" if window else ""),
         "view": view,
@@ -85,8 +90,8 @@ def _picture(split: Split, image: int, marks: Mapping[str, Marks], ring: float |
         "photo": _photo(split.paths[image], window, view) if width * height <= _MOST_PIXELS else None,
         "counts": {kind: len(boxes) for kind, (boxes, _) in marks.items()},
         "layers": {
-            kind: list(zip(to_xywh(boxes[:MOST_BOXES].astype(float)).round(1).tolist(), captions, strict=False))
-            for kind, (boxes, captions) in layers.items()
+            kind: list(zip(shapes[:MOST_BOXES].astype(float).round(1).tolist(), captions, strict=False))
+            for kind, (shapes, captions) in layers.items()
         },
     }
 

@@ -14,7 +14,7 @@ import numpy as np
 from sora_det import __version__
 from sora_det.common.files import write_file
 from sora_det.datasets.annotations import NO_CLASS, Split
-from sora_det.evaluation.columns import gather_detections
+from sora_det.evaluation.columns import gather_detections, geometry_of
 from sora_det.evaluation.mistakes import Mistakes, find_mistakes
 from sora_det.evaluation.scores import COUNT_COLUMNS, SIZE_LABELS, Scores, cell, cells
 from sora_det.geometry.detections import Detections
@@ -99,7 +99,7 @@ def _scored_sections(split: Split, detections: Sequence[Detections], scores: Sco
 
 
 def _unscored_sections(split: Split, detections: Sequence[Detections]) -> dict[str, Any]:
-    predictions, _ = gather_detections(split, detections)
+    predictions, _ = gather_detections(split, detections, polygons=geometry_of(detections) == "oriented")
     predictions = predictions[predictions.labels != NO_CLASS]
     counts = np.bincount(predictions.labels, minlength=len(split.classes)).tolist()
     return {

@@ -12,6 +12,8 @@ from sora_det.media.bands import Bands
 from sora_det.media.placing import StandIns
 from sora_det.outputs.ground import Ground
 from sora_det.outputs.journal import digest
+from sora_det.outputs.labels.dota import DotaWriter
+from sora_det.outputs.labels.per_image import LabelStems
 from sora_det.outputs.labels.yolo import YoloWriter
 from sora_det.outputs.results import ImageFolder
 from sora_det.outputs.results_folder import ResultsFolder
@@ -54,7 +56,7 @@ def predict(
         every: search only every so many frames of a video.
         area: a layer of polygons, outside which rasters are not searched.
         zones: a layer of polygons, in each of which the objects of rasters are counted.
-        centres: give a raster's layers points instead of boxes.
+        centres: give layers points instead of boxes.
         stand_ins: values for what photos and telemetry do not record of the camera, and a DEM.
         detector_options: `conf` and the other arguments of `Detector`. Weights are converted for the `runtime`.
     """
@@ -92,8 +94,10 @@ def predict(
         return sum(result.journal.load().count for result in results)
 
     with folder.claimed(rank):
-        yolo = YoloWriter(folder, search.detector.classes, found, images) if "yolo" in formats else None
-        files = SourceFiles(folder, search.stills, len(found) > 1, formats, drawings, yolo, ground, centres)
+        labels = folder, search.detector.classes
+        yolo = YoloWriter(*labels, LabelStems(found, images)) if "yolo" in formats else None
+        dota = DotaWriter(*labels, LabelStems(found, images)) if "dota" in formats else None
+        files = SourceFiles(folder, search.stills, len(found) > 1, formats, drawings, yolo, dota, ground, centres)
         shared = SharedFiles(search, files, ground, images, zone_polygons, problems)
         try:
             search.run(share.of(results), files)

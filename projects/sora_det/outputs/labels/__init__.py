@@ -1,1 +1,1 @@
-"""Detections as labels to correct and train on: YOLO, COCO, CVAT and Label Studio."""
+"""Detections as labels to correct and train on: YOLO, DOTA, COCO, CVAT and Label Studio."""

@@ -17,20 +17,26 @@ _VISIBLE = 2
 
 
 def coco_dataset(results: Sequence[SourceResult], images: ImageFolder) -> Iterator[bytes]:
-    """The JSON of one or more searched images. All ids count from 1. A point is also given as a keypoint."""
+    """The JSON of one or more searched images. All ids count from 1.
+
+    A point is also given as a keypoint, and an oriented box as `polygon` and as its `segmentation`.
+    """
     points = results[0].geometry == "point"
     annotation_ids = itertools.count(1)
 
     def annotations(image_id: int, result: SourceResult) -> Iterator[dict[str, Any]]:
-        for record in coco_records(as_written(result.detections()), image_id, ""):
-            x, y, width, height = record["bbox"]
+        detections = as_written(result.detections())
+        areas = (detections.kind.sides(detections.boxes) ** 2).round(3).tolist()
+        for record, area in zip(coco_records(detections, image_id, ""), areas, strict=True):
             yield {
                 "id": next(annotation_ids),
-                **{key: record[key] for key in ("image_id", "category_id", "bbox", "score")},
-                "area": round(width * height, 3),
+                **{
+                    key: record[key] for key in ("image_id", "category_id", "bbox", "polygon", "score") if key in record
+                },
+                "area": area,
                 "iscrowd": 0,
-                "segmentation": [],
-                **({"keypoints": [x, y, _VISIBLE], "num_keypoints": 1} if points else {}),
+                "segmentation": [record["polygon"]] if "polygon" in record else [],
+                **({"keypoints": [*record["bbox"][:2], _VISIBLE], "num_keypoints": 1} if points else {}),
             }
 
     head = {

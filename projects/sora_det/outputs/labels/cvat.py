@@ -11,13 +11,16 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import msgspec
+import numpy as np
 
 from sora_det.common.names import one_line
+from sora_det.geometry import oriented
 from sora_det.geometry.detections import Detections
 from sora_det.outputs.results import ImageFolder, SourceResult, as_written
 from sora_det.visualization.drawing import class_hex_colour
 
 _Box = Sequence[float]
+"""Left, top, right and bottom; for an oriented box, before it is turned, and then its `rotation`."""
 
 
 def cvat_labels(classes: Sequence[str]) -> bytes:
@@ -77,9 +80,7 @@ def cvat_video(result: SourceResult) -> Iterator[bytes]:
         tracks: defaultdict[int, dict[int, _Box]] = defaultdict(dict)
         for number, _, detections, track_ids, _ in result.frames():
             owners = itertools.repeat(-1) if track_ids is None else track_ids.tolist()
-            for box, label, owner in zip(
-                as_written(detections).boxes.tolist(), detections.labels, owners, strict=False
-            ):
+            for box, label, owner in zip(_boxes(detections), detections.labels, owners, strict=False):
                 if owner > 0:
                     tracks[owner][number] = box
                 else:
@@ -112,13 +113,22 @@ def _meta(classes: Sequence[str], size: int, mode: str) -> Element:
 def _image(number: int, name: str, shape: tuple[int, int], detections: Detections) -> Element:
     image = Element("image", id=str(number), name=_xml_text(name), width=str(shape[1]), height=str(shape[0]))
     names = [one_line(each) for each in detections.classes]
-    for box, label in zip(as_written(detections).boxes.tolist(), detections.labels.tolist(), strict=True):
+    for box, label in zip(_boxes(detections), detections.labels.tolist(), strict=True):
         _shape(image, detections.geometry, box, label=names[label], source="auto")
     return image
 
 
+def _boxes(detections: Detections) -> list[_Box]:
+    """An oriented box is described by its least turn, in degrees clockwise about its centre, from 0 up to 360."""
+    if detections.geometry != "oriented":
+        return as_written(detections).boxes.tolist()
+    rows = oriented.aligned(detections.boxes, np.zeros(len(detections)))
+    return np.column_stack([oriented.unrotated(rows), np.degrees(rows[:, 4]).round(2) % 360]).tolist()
+
+
 def _shape(parent: Element, geometry: str, box: _Box, **attributes: str) -> None:
-    left, top, right, bottom = (f"{value:.2f}" for value in box)
+    left, top, right, bottom, *rotation = (f"{value:.2f}" for value in box)
+    attributes |= {"rotation": rotation[0]} if rotation else {}
     attributes |= {"occluded": "0", "z_order": "0"}
     if geometry == "point":
         SubElement(parent, "points", attributes, points=f"{left},{top}")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import posixpath
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,8 +11,8 @@ from sora_det.common.job_files import STATE_FOLDER
 from sora_det.common.names import normalise_name, one_line
 from sora_det.datasets.readers.class_lists import class_names
 from sora_det.geometry.detections import Detections
-from sora_det.inference.sources import Source
-from sora_det.outputs.results import ImageFolder, SourceResult, as_written
+from sora_det.outputs.labels.per_image import LabelStems
+from sora_det.outputs.results import SourceResult
 from sora_det.outputs.results_folder import ResultsFolder
 
 _CLASS_LIST = "classes.txt"
@@ -24,11 +22,8 @@ _log = logging.getLogger("sora_det")
 class YoloWriter:
     """Writes `yolo/` in a claimed results folder. A class list that other labels depend on is never replaced."""
 
-    def __init__(
-        self, folder: ResultsFolder, classes: Sequence[str], sources: Sequence[Source], images: ImageFolder
-    ) -> None:
-        self._folder = folder
-        self._stems = _label_stems(sources, images)
+    def __init__(self, folder: ResultsFolder, classes: Sequence[str], stems: LabelStems) -> None:
+        self._folder, self._stems = folder, stems
         names = [one_line(name) for name in classes]
         self._existing = self._list_to_follow(names)
         places = {normalise_name(name): place for place, name in enumerate(self._existing)}
@@ -39,11 +34,12 @@ class YoloWriter:
         )
 
     def write(self, result: SourceResult) -> None:
-        if result.source.is_video:
-            for frame in result.frames():
-                self._write(f"{result.source.name}/{frame.number:06d}", frame.detections, frame.shape)
-        else:
-            self._write(self._stems[result.source.location], result.detections(), result.shape)
+        """There is no score, because other tools take a longer row for a polygon."""
+        for stem, detections, shape in self._stems.images(result):
+            rows = np.column_stack([self._ids[detections.labels], _fractions(detections, shape)])
+            line = "%d" + " %.8f" * (rows.shape[1] - 1) + "\n"
+            text = "".join(line % tuple(row) for row in rows.tolist())
+            self._folder.write(f"yolo/{stem}.txt", [text.encode()], editable=True)
 
     def write_class_list(self) -> None:
         """Classes that an existing list lacks get the ids after its last, and the longer list goes with the labels."""
@@ -57,16 +53,6 @@ class YoloWriter:
             message = "%s: its class list stays as it is, but lacks %s. yolo/%s is that list with these added."
             _log.warning(message, self._folder.path, ", ".join(self._added), _CLASS_LIST)
 
-    def _write(self, stem: str, detections: Detections, shape: Sequence[int]) -> None:
-        """Rows of class, centre and size. There is no score, because other tools take a longer row for a polygon."""
-        corners = as_written(detections).boxes.reshape(-1, 2, 2) / np.array([shape[1], shape[0]])
-        rows = np.column_stack([corners.mean(axis=1), corners[:, 1] - corners[:, 0]]).tolist()
-        lines = (
-            f"{label} {x:.8f} {y:.8f} {w:.8f} {h:.8f}\n"
-            for label, (x, y, w, h) in zip(self._ids[detections.labels].tolist(), rows, strict=True)
-        )
-        self._folder.write(f"yolo/{stem}.txt", ["".join(lines).encode()], editable=True)
-
     def _list_to_follow(self, names: list[str]) -> tuple[str, ...]:
         """The folder's class list, unless a job wrote it and only labels that jobs wrote depend on it."""
         folder = self._folder
@@ -79,17 +65,16 @@ class YoloWriter:
         return () if all(map(folder.wrote, texts)) else existing
 
 
+def _fractions(detections: Detections, shape: Sequence[int]) -> np.ndarray:
+    """Each box's centre and size, or an oriented box's four corners, as shares of the image's sides."""
+    sides = np.array([shape[1], shape[0]])
+    if detections.geometry != "oriented":
+        corners = detections.boxes.reshape(-1, 2, 2) / sides
+        return np.column_stack([corners.mean(axis=1), corners[:, 1] - corners[:, 0]])
+    # Corners may lie outside, but Ultralytics drops an image with a box that is larger than itself.
+    corners = detections.polygons / sides
+    return np.where(np.ptp(corners, axis=1, keepdims=True) > 1, corners.clip(0, 1), corners).reshape(-1, 8)
+
+
 def _is_kept_by_jobs(parts: Sequence[str]) -> bool:
     return parts[0] in (STATE_FOLDER, "earlier")
-
-
-def _label_stems(sources: Sequence[Source], images: ImageFolder) -> dict[str, str]:
-    """Each image's path without its suffix; but its name in the job where two labels would share a path."""
-    stills = [source for source in sources if not source.is_video]
-    stems = [posixpath.splitext(images.path_of(source))[0] for source in stills]
-    uses = Counter(stem.casefold() for stem in stems)
-    videos = {source.name.casefold() for source in sources if source.is_video}
-    return {
-        source.location: source.name if uses[key := stem.casefold()] > 1 or posixpath.dirname(key) in videos else stem
-        for source, stem in zip(stills, stems, strict=True)
-    }

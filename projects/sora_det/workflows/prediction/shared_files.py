@@ -54,7 +54,8 @@ class SharedFiles:
 
         folder.write(PREDICTIONS, json_list(records()))
         if "csv" in self.files.formats:
-            folder.write("predictions.csv", writers.csv_table(records()))
+            oriented = self.search.detector.spec.geometry == "oriented"
+            folder.write("predictions.csv", writers.csv_table(records(), oriented=oriented))
         self._write_labels(searched)
         zones = self._write_zones(self.zones, searched) if self.zones and searched else []
         sources = [summarise(result, self._unplaced(result)) for result in results]
@@ -81,6 +82,8 @@ class SharedFiles:
             write("cvat/annotations.xml", cvat_images(searched, self.images))
             if self.files.folder.wrote(self.files.folder.path / "cvat/annotations.xml"):
                 link_images(searched, self.images, self.files.folder.path / "cvat")
+        if self.files.dota:
+            self.files.dota.write_task1(searched)
         if "coco" in formats:
             write("instances.json", coco_dataset(searched, self.images))
         if "labelstudio" in formats:

@@ -14,6 +14,7 @@ from sora_det.outputs.formats import LAYER_FORMATS
 from sora_det.outputs.ground import Ground
 from sora_det.outputs.journal import End, stamp
 from sora_det.outputs.labels.cvat import cvat_video
+from sora_det.outputs.labels.dota import DotaWriter
 from sora_det.outputs.labels.yolo import YoloWriter
 from sora_det.outputs.results import SourceResult
 from sora_det.outputs.results_folder import ResultsFolder
@@ -30,7 +31,7 @@ class SourceFiles:
     Attributes:
         announce: whether to log each source's error as it happens.
         ground: None for no layers.
-        centres: whether a raster's layers have points instead of boxes.
+        centres: whether layers have points instead of boxes.
     """
 
     folder: ResultsFolder
@@ -39,6 +40,7 @@ class SourceFiles:
     formats: Sequence[str] = ()
     drawings: bool = False
     yolo: YoloWriter | None = None
+    dota: DotaWriter | None = None
     ground: Ground | None = None
     centres: bool = False
 
@@ -58,8 +60,8 @@ class SourceFiles:
     def write(self, result: SourceResult) -> str | None:
         """All but the drawing. Returns the source's error if a layer was asked for and it cannot be placed."""
         name = result.source.name
-        if self.yolo:
-            self.yolo.write(result)
+        for writer in filter(None, (self.yolo, self.dota)):
+            writer.write(result)
         if "visdrone" in self.formats:
             self.folder.write(f"visdrone/{name}.txt", visdrone_rows(result), editable=True)
         if "cvat" in self.formats and result.source.is_video:

@@ -74,7 +74,7 @@ class Stills:
                 return None
             left, top, width, height = window
             reader = reader.view(left, top, width, height)
-            detections = replace(detections, boxes=detections.boxes - (left, top, left, top))
+            detections = replace(detections, boxes=detections.kind.shift(detections.boxes, -left, -top))
         image = None
         if reader.small:
             image = reader.read(
