@@ -247,7 +247,7 @@ def _as_start(source: ModelSpec, own: ModelSpec) -> ModelSpec | None:
     if all(place is None for place in places):
         return None
     preprocessing = source.preprocessing
-    if (preprocessing.bands, source.geometry) != (own.preprocessing.bands, own.geometry):
+    if (preprocessing.bands, source.geometry == "point") != (own.preprocessing.bands, own.geometry == "point"):
         return own
     if (scale := preprocessing.scale) and len(scale.object_sides) == len(source.classes):
         sides = tuple(0.0 if place is None else scale.object_sides[place] for place in places)
