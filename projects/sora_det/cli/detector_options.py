@@ -10,7 +10,7 @@ from sora_det.cli.options import add_device, positive
 from sora_det.inference.runtimes.table import RUNTIMES
 
 _NAMES = ("size", "tile", "tta", "classifier", "device", "precision", "batch")
-_NAMES_IF_GIVEN = ("gsd", "max_detections", "classes", "value_range")
+_NAMES_IF_GIVEN = ("gsd", "max_detections", "classes", "value_range", "skip")
 
 
 def add_detector_options(parser: argparse.ArgumentParser, *, tile: str | None = "auto") -> None:
@@ -43,7 +43,15 @@ def add_detector_options(parser: argparse.ArgumentParser, *, tile: str | None = 
     parser.add_argument("--classifier", metavar="FILE", help="rescore with a classifier from `train-classifier`")
     add_device(parser)
     parser.add_argument(
-        "--precision", choices=("float32", "bfloat16", "float16"), help="default: the fastest that the device has"
+        "--precision",
+        choices=("float32", "bfloat16", "float16", "int8"),
+        help="float32 gives exact results (default: int8 on a CPU where validation allowed it, except in scoring; "
+        "else the device's fastest)",
+    )
+    parser.add_argument(
+        "--skip",
+        action=argparse.BooleanOptionalAction,
+        help="skip empty ground (default: on a CPU where validation allowed it, unless a float precision is named)",
     )
     parser.add_argument("--batch", type=positive, metavar="N", help="images or tiles per pass (default: chosen)")
 

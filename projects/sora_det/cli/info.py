@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         )
         print(json.dumps(models) if args.json else "\n".join(lines))
         return
-    from sora_det.workflows.info import describe
+    from sora_det.workflows.info import describe, shortcut_lines
 
     facts = describe(args.source)
     if args.json:
@@ -39,3 +39,5 @@ def run(args: argparse.Namespace) -> None:
     ground = f", at {facts['gsd']:.3g} m per pixel" if facts["gsd"] else ""
     print(f"Input       {facts['size']} px on the long side{ground}; {', '.join(map(one_line, facts['bands']))}")
     print(f"Classes     {', '.join(map(one_line, facts['classes']))}{', as points' * (facts['geometry'] == 'point')}")
+    for line in shortcut_lines(facts):
+        print(line)

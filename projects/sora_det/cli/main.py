@@ -36,6 +36,7 @@ COMMANDS = {
     "score": "score anyone's result files",
     "predict": "detect objects in photos, rasters and video",
     "survey": "from a flight's photos to each object once, on a map",
+    "calibrate": "make weights faster on a CPU, where validation allows: INT8, and skipping empty ground",
     "export": "write a model for ONNX Runtime, OpenVINO or TensorRT, and check it",
     "info": "parameters, GFLOPs and classes of a config or of weights",
     "inspect": "count a data set's objects and look for problems",

@@ -19,11 +19,13 @@ from sora_det.geometry.detections import Detections, best_first, concatenate, re
 from sora_det.geometry.resize import PAD_MULTIPLE
 from sora_det.inference.ensemble import check_members, relative_zoom, stored_thresholds
 from sora_det.inference.exclusive import one_per_object
+from sora_det.inference.execution import Execution
 from sora_det.inference.fusion import joint_classes
 from sora_det.inference.inputs import ImageInput, as_reader, as_readers, read_window
-from sora_det.inference.options import checked_conf, checked_gsd, checked_tile, class_mask, whole_number
+from sora_det.inference.options import checked_conf, checked_gsd, checked_switch, checked_tile, class_mask, whole_number
 from sora_det.inference.runtimes.loading import Runtime, WeightsSource, open_runtimes
 from sora_det.inference.scale import Plan, ScaleRule, SourceFacts
+from sora_det.inference.skipping.runtime import SkippingRuntime, without_skipping
 from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.merging import Merger
 from sora_det.inference.tiling.windows import Band, WindowReader
@@ -81,7 +83,10 @@ class Detector:
         tta: also look at other sizes and at mirror images.
         classifier: the file of a crop classifier that rescores the detections.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
-        precision: "float32", "bfloat16" or "float16". By default the fastest that the device has.
+        precision: "float32", which is exact, "bfloat16", "float16" or "int8". By default INT8 on a CPU where the
+            weights' validation allowed it, else the fastest that the device has.
+        skip: whether to skip empty ground. By default on a CPU where the weights' validation allowed it, unless a
+            float precision is named or `conf` is under half of the weights' own.
         batch: images or tiles per pass. By default what suits the device.
         runtime: for an exported model, "openvino", "onnxruntime" or "tensorrt". By default the fastest installed.
         scoring: follow the benchmarks' rules; see `for_scoring`.
@@ -108,6 +113,7 @@ class Detector:
         classifier: str | os.PathLike[str] | None = None,
         device: str | None = None,
         precision: str | None = None,
+        skip: bool | None = None,
         batch: int | None = None,
         runtime: str | None = None,
         scoring: bool = False,
@@ -119,7 +125,14 @@ class Detector:
         self._gsd = checked_gsd(gsd)
         value_range = None if value_range is None else given_range(value_range)
 
-        runtimes = open_runtimes(weights, device, precision, runtime)
+        self._skip, self._precision_reason, self._skipping_reason = checked_switch("skip", skip), None, None
+        if scoring and precision is None:
+            self._precision_reason = "scoring takes no shortcuts"
+        if self._skip is not None:
+            self._skipping_reason = "as asked"
+        elif precision != "int8" and (scoring or precision):
+            self._skip, self._skipping_reason = False, self._precision_reason or f"{precision} was asked for"
+        runtimes = open_runtimes(weights, device, precision, runtime, skip=self._skip, int8=not self._precision_reason)
         specs = [each.spec for each in runtimes]
         check_members(specs)
         self._lead: Runtime = max(runtimes, key=lambda each: each.spec.preprocessing.size)
@@ -142,7 +155,8 @@ class Detector:
 
             if self.bands != RGB:
                 raise UserError(f"classifier: takes RGB, and the weights {', '.join(self.bands)}. Leave it out.")
-            rescorer = Rescorer(classifier, self.classes, self.spec.nms_iou, self.device, precision)
+            floats = None if precision == "int8" else precision
+            rescorer = Rescorer(classifier, self.classes, self.spec.nms_iou, self.device, floats)
         members = [(each, 1.0 if size else relative_zoom(each.spec, self.spec)) for each in runtimes]
         self._views: MultiView = MultiView(members, self.classes, bool(tta), rescorer)
 
@@ -151,7 +165,7 @@ class Detector:
         """A detector at the same scale rule that gives what benchmarks score. The options are the constructor's.
 
         Scores go down to 0.001, a box may have several classes, and a frame has at most `max_detections` boxes, by
-        default the weights' cap.
+        default the weights' cap. It takes no shortcuts, unless `precision` is "int8" or `skip` is True.
         """
         return cls(weights, scoring=True, **options)
 
@@ -174,6 +188,13 @@ class Detector:
     def thresholds(self) -> tuple[float, ...]:
         """The score above which each class is kept."""
         return tuple(self._stored_thresholds.tolist()) if self._conf is None else (self._conf,) * len(self.classes)
+
+    @property
+    def executions(self) -> tuple[Execution, ...]:
+        """How each network runs, and why."""
+        views = self._views_for_thresholds()
+        reason = self._skipping_reason if views is self._views else "the gate was not checked at so low a conf"
+        return tuple(Execution.of(runtime, self._precision_reason, reason) for runtime, _ in views.members)
 
     def with_conf(self, conf: float) -> Detector:
         """This detector at another threshold. The two share their networks, so nothing is loaded."""
@@ -253,6 +274,14 @@ class Detector:
         other._gsd = checked_gsd(gsd) or self._gsd
         return other
 
+    def _views_for_thresholds(self) -> MultiView:
+        """Someone who lowers `conf` is after faint objects, which a gate may dismiss."""
+        members, lowered = self._views.members, (np.array(self.thresholds) < self._stored_thresholds / 2)[self._wanted]
+        by_default = self._skip is None and any(isinstance(runtime, SkippingRuntime) for runtime, _ in members)
+        if not by_default or self._scoring or not lowered.any():
+            return self._views
+        return replace(self._views, members=[(without_skipping(runtime), zoom) for runtime, zoom in members])
+
     def _plan(self, reader: WindowReader) -> Plan:
         source = SourceFacts.of(reader, self._gsd)
         trained = self.spec.preprocessing.scale
@@ -314,7 +343,7 @@ class Detector:
         min_score = float(np.array(self.thresholds)[self._wanted].min())
         if self._views.votes or len(jobs[0].plan.windows) > 1:
             min_score = min(min_score, MIN_VOTE)
-        results = self._views.detect(images, window.shape, min_score, self._limit(jobs[0]))
+        results = self._views_for_thresholds().detect(images, window.shape, min_score, self._limit(jobs[0]))
         read, whole = images[0].shape[:2], (window.height, window.width)
         return [
             (job._replace(pixels=None), rescale(detections, read, whole))

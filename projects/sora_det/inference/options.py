@@ -40,6 +40,12 @@ def checked_gsd(gsd: float | None) -> float | None:
     return None if gsd is None else float(gsd)
 
 
+def checked_switch(name: str, value: object) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise UserError(f"{name} {value!r}: is not a switch. Give True, False or None.")
+    return None if value is None else bool(value)
+
+
 def class_mask(wanted: str | Iterable[str] | None, classes: tuple[str, ...]) -> np.ndarray:
     """bool `(C,)`: which of `classes` are named, in any letter case. None names them all."""
     if wanted is None:

@@ -37,4 +37,4 @@ class Quantisation(msgspec.Struct, frozen=True):
     def finding(self) -> str:
         """Why INT8 is on or off by default, as a clause."""
         change = f"{'lost' if self.score_loss > 0 else 'gained'} {abs(self.score_loss):.2f} {self.metric}"
-        return self.reason or f"it {change} on {self.objects:,} validation objects"
+        return self.reason or f"INT8 {change} on {self.objects:,} validation objects"

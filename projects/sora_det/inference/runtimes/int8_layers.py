@@ -18,13 +18,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sora_det.common.errors import UserError
-from sora_det.inference.runtimes.int8_maps import Deferred, Grid, Int8Map, Part, joined_codes, parts_of
+from sora_det.inference.runtimes.int8_maps import ACTIVATIONS, Deferred, Grid, Int8Map, Part, joined_codes, parts_of
 from sora_det.inference.runtimes.onednn import PackedConv, PackedWeight, has_kernels
 from sora_det.models.detectors.network import Network
 from sora_det.weights.quantisation import INT8_PREFIX
 
 WEIGHT_LEVELS = 63
 RANGES, MEANS = f"{INT8_PREFIX}range.", f"{INT8_PREFIX}mean."
+PIXELS = "pixels"
+"""The origin of the network's input."""
 
 _MAX_VALUE = 1e9
 _MIN_WORK = 128
@@ -59,6 +61,11 @@ class Calibration:
                 )
         return cls(ranges, means) if means else None
 
+    def share(self, network: nn.Module) -> float:
+        """Of the network's parameters, those that run in INT8."""
+        rounded = sum(layer.weight.numel() for name, layer in convolutions(network).items() if name in self.means)
+        return rounded / sum(each.numel() for each in network.parameters())
+
     def tensors(self) -> dict[str, Tensor]:
         """What a weights file holds of it."""
         ranges = {RANGES + name: torch.tensor(each, dtype=torch.float32) for name, each in self.ranges.items()}
@@ -92,13 +99,18 @@ class Int8Conv(nn.Module):
 
     def _evaluate(self, x: Any, activation: str, grid: Grid | None) -> np.ndarray | Tensor:
         if self._mean is None or not (parts := parts_of(x) or self._rounded(x)):
-            if activation not in self._kernels:
-                self._kernels[activation] = PackedConv([self.conv], activation)
-            return self._kernels[activation](x.float().contiguous(memory_format=torch.channels_last))
+            return self._in_float(x.float().contiguous(memory_format=torch.channels_last), activation)
         key = tuple((part.codes.shape[3], part.grid) for part in parts)
         if key not in self._kernels:
             self._kernels[key] = _Kernel(self.conv, key, self._mean)
         return self._kernels[key](parts, activation, grid)
+
+    def _in_float(self, x: Tensor, activation: str) -> Tensor:
+        if not has_kernels(torch.float32):  # any processor can calibrate
+            return self.conv(x) if activation == "none" else ACTIVATIONS[activation](self.conv(x))
+        if activation not in self._kernels:
+            self._kernels[activation] = PackedConv([self.conv], activation)
+        return self._kernels[activation](x)
 
     def _rounded(self, x: Any) -> list[Part] | None:
         grid = self.grids.grid(f"{self.origin}.input", x.float) if self._worth_rounding else None
@@ -176,7 +188,7 @@ class _Pixels:
 
     def __call__(self, images: Tensor) -> Int8Map:
         codes = images.to(torch.uint8).numpy().transpose(0, 2, 3, 1)
-        return Int8Map([Part(codes[..., bands], grid) for bands, grid in self._bands], "pixels", self._calibration)
+        return Int8Map([Part(codes[..., bands], grid) for bands, grid in self._bands], PIXELS, self._calibration)
 
 
 @cache

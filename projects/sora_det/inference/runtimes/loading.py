@@ -14,6 +14,7 @@ from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import Shape
 from sora_det.inference.runtimes.selection import open_model
 from sora_det.inference.runtimes.table import RUNTIMES
+from sora_det.inference.skipping.runtime import with_skipping
 from sora_det.weights.exports import Export, export_file, load_export
 from sora_det.weights.spec import ModelSpec, weights_path
 from sora_det.weights.ultralytics import refuse_pickled_model
@@ -58,14 +59,25 @@ def open_runtimes(
     device: str | None,
     precision: str | None,
     runtime: str | None = None,
+    *,
+    skip: bool | None = None,
+    int8: bool = True,
 ) -> list[Runtime]:
-    """A runtime for each weights file, checkpoint or exported model. None stands for the bundled weights."""
+    """A runtime for each weights file, checkpoint or exported model. None stands for the bundled weights.
+
+    `skip` is as `with_skipping` takes it. Without `int8`, the weights' calibration is not used.
+    """
     members = weights if isinstance(weights, list | tuple) else [weights]
     if not members:
         raise UserError("weights: the list is empty. Name a weights file, or leave it out for the bundled ones.")
     if runtime not in (None, *RUNTIMES):
         raise UserError(f"runtime {runtime!r}: is unknown. Choose from {', '.join(RUNTIMES)}.")
-    return [each if isinstance(each, Runtime) else _open(each, device, precision, runtime) for each in members]
+
+    def start(model: Model) -> Runtime:
+        model = model if int8 or isinstance(model, Export) else model.without("int8")
+        return with_skipping(open_model(model, device, precision, runtime), model, skip)
+
+    return [each if isinstance(each, Runtime) else start(_as_model(each)) for each in members]
 
 
 def load_model(path: str | os.PathLike[str] | None = None) -> Model:
@@ -93,7 +105,7 @@ def measure_model(model: Model) -> dict[str, float]:
     return measure(model.build())
 
 
-def _open(weights: object, device: str | None, precision: str | None, runtime: str | None) -> Runtime:
+def _as_model(weights: object) -> Model:
     if weights is None or isinstance(weights, str | os.PathLike):
         weights = load_model(weights)
     if not isinstance(weights, Export):
@@ -101,4 +113,4 @@ def _open(weights: object, device: str | None, precision: str | None, runtime: s
 
         if not isinstance(weights, Weights):
             raise UserError(f"weights: a {type(weights).__name__} is not a set of weights. Give a weights file's path.")
-    return open_model(weights, device, precision, runtime)
+    return weights

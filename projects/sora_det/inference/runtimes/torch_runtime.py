@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import Shape, to_canvas
 from sora_det.inference.runtimes.candidates import as_detections
 from sora_det.inference.runtimes.cuda_graphs import GraphCache
+from sora_det.inference.runtimes.int8_layers import Calibration, has_int8_kernels, quantise_layers
 from sora_det.inference.runtimes.onednn import pack_convolutions
 from sora_det.inference.runtimes.sparse_head import SparseHeadNetwork
 from sora_det.models.detectors.network import Network
@@ -27,6 +29,8 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 GPU_BATCH_PIXELS = 16 * 640 * 384
 GPU_STREAMS = 4
 FIRST_TOP_K = 4096
+MIN_INT8_SHARE = 0.75
+"""The other layers of an INT8 network run in float32. With less of it in INT8, bfloat16 is preferred."""
 
 # A capture must not meet another thread's work, also not another network's.
 gpu_turn = threading.Lock()
@@ -34,24 +38,70 @@ _thread_setting = threading.Lock()
 
 
 class TorchRuntime:
-    """A `Runtime` that takes `network` over: it fuses it, and moves and rewrites it for the device."""
+    """A `Runtime` that takes `network` over: it fuses it, and moves and rewrites it for the device.
 
-    def __init__(self, network: Network, spec: ModelSpec, device: str | None, precision: str | None) -> None:
-        self._device = choose_device(device)
+    `extras` and `path` are those of its `Weights`.
+
+    Attributes:
+        precision, precision_reason: the one in use, and why.
+    """
+
+    name = "pytorch"
+
+    def __init__(
+        self,
+        network: Network,
+        spec: ModelSpec,
+        device: str | None,
+        precision: str | None,
+        extras: Mapping[str, Tensor] | None = None,
+        path: Path | str = "weights",
+    ) -> None:
+        self._device = choose_device(device or ("cpu" if precision == "int8" else None))
         self.spec, self.device = spec, str(self._device)
         self._on_gpu = self._device.type == "cuda"
         self._threads = torch.get_num_threads()
         # Small layers share out badly: two passes side by side use the cores better, and more would take too much
         # memory for tiles. On a GPU, the other streams resize and suppress while one's pass runs.
         self.streams = GPU_STREAMS if self._on_gpu else 1 if self._threads in (1, 3) else 2
-        self._network = for_inference(
-            network, self._device, choose_dtype(precision, self._device, network.half_precision)
-        )
+        network = fuse(network.float(), in_place=True)
+        calibration, self.precision_reason = self._choose_int8(network, precision, extras or {}, path)
+        dtype = torch.float32 if calibration else choose_dtype(precision, self._device, network.half_precision)
+        self.precision = "int8" if calibration else str(dtype).removeprefix("torch.")
+        self._network = _to_device(network, self._device, dtype)
         self._graphs = GraphCache(self._device, capture=self._on_gpu and network.capturable)
         self._sparse, self._enough = None, FIRST_TOP_K
         if not self._on_gpu:
             self._sparse = SparseHeadNetwork(self._network) if SparseHeadNetwork.fits(self._network) else None
-            pack_convolutions(self._network)
+            if calibration:
+                quantise_layers(self._network, calibration)
+            else:
+                pack_convolutions(self._network)
+
+    def _choose_int8(
+        self, network: Network, precision: str | None, extras: Mapping[str, Tensor], path: Path | str
+    ) -> tuple[Calibration | None, str]:
+        """The calibration if INT8 is to run, and the reason for the precision."""
+        if precision not in (None, "int8"):
+            return None, "as asked"
+        stored, calibration = self.spec.int8, None
+        if self._on_gpu:
+            obstacle, fix = "INT8 is for CPUs", "Give --device cpu"
+        elif stored and not stored.enabled and precision is None:
+            return None, stored.finding
+        elif not (stored and network.fixed_shapes and (calibration := Calibration.read(extras, network, path))):
+            obstacle, fix = "the weights are not calibrated for INT8", "Run `sora-det calibrate` on them"
+        elif not has_int8_kernels():
+            obstacle, fix = "INT8 needs an x86 processor with AVX2", "Use an export made with --int8"
+        elif precision:
+            return calibration, "as asked"
+        elif fast_dtype(self._device) != torch.float32 and calibration.share(network) < MIN_INT8_SHARE:
+            return None, "too little of this network runs in INT8"
+        else:
+            return calibration, stored.finding
+        if precision:
+            raise UserError(f"{path}: cannot run in int8, because {obstacle}. {fix}, or leave the precision out.")
+        return None, obstacle
 
     def enter_stream(self) -> None:
         with _thread_setting:
@@ -109,7 +159,7 @@ class TorchRuntime:
 
 
 def open_weights(weights: Weights, device: str | None, precision: str | None) -> TorchRuntime:
-    return TorchRuntime(weights.build(), weights.spec, device, precision)
+    return TorchRuntime(weights.build(), weights.spec, device, precision, weights.extras, weights.path)
 
 
 def candidate_rows(network: Network, limit: int, canvas: Tensor) -> Tensor:
@@ -123,15 +173,20 @@ def choose_dtype(precision: str | None, device: torch.device, half_precision: bo
     if precision is None:
         return fast_dtype(device) if half_precision else torch.float32
     if precision not in PRECISIONS:
-        raise UserError(f"precision {precision!r}: is unknown. Choose from {', '.join(PRECISIONS)}.")
+        raise UserError(f"precision {precision!r}: is unknown. Choose from {', '.join(PRECISIONS)}, int8.")
     if precision != "float32" and not half_precision:
         raise UserError(f"precision {precision!r}: this network runs in float32 only. Leave the precision out.")
     return PRECISIONS[precision]
 
 
 def for_inference(network: M, device: torch.device, dtype: torch.dtype) -> M:
-    """Fuse in float32, and only then round. A `Network` standardises its input in float32 all the same."""
-    network = fuse(network.float(), in_place=True).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    """Fuse in float32, and only then round."""
+    return _to_device(fuse(network.float(), in_place=True), device, dtype)
+
+
+def _to_device(network: M, device: torch.device, dtype: torch.dtype) -> M:
+    """A `Network` standardises its input in float32 all the same."""
+    network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     exact = {name: getattr(network, name) for name in ("mean", "std") if isinstance(network, Network)}
     network.to(dtype)
     for name, value in exact.items():
