@@ -11,6 +11,11 @@ from helpers.predict_cases import SquareFinder
 ROOT = Path(__file__).parents[1]
 
 
+def pytest_configure():
+    """Let yapf write its cache before the workers start: one of them could read it half written."""
+    import yapf  # noqa: F401
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real data, which is not part of the project. Tests that ask for it skip without it."""

@@ -21,6 +21,7 @@ from sora_det import __version__
 from sora_det.common.errors import UserError
 from sora_det.common.names import for_terminal
 from sora_det.common.streams import surviving_closed_pipes
+from sora_det.compat import yapf_cache
 from sora_det.engine.failures import LostProcessError, disk_failure, out_of_memory
 
 ENDINGS = "SORA_DET_ENDINGS"
@@ -72,6 +73,7 @@ def execute(parser: argparse.ArgumentParser, argv: Sequence[str] | None = None) 
     """Parse, call `args.run`, and turn a mistake, a machine's failure or a stop into one message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
+    yapf_cache.repair()
     with surviving_closed_pipes():
         return _run(parser.parse_args(argv))
 
