@@ -88,7 +88,8 @@ def _run(args: argparse.Namespace) -> int:
             return args.run(args) or 0
     except (Exception, KeyboardInterrupt) as error:
         if stops or isinstance(error, KeyboardInterrupt):  # an interrupted library may raise anything
-            _say(getattr(args, "stopped", "Stopped."))
+            if ending := getattr(args, "stopped", "Stopped."):  # of several processes, one speaks for all
+                _say(ending)
             return STOPPED
         if (message := _explain(error, args)) is None:
             raise

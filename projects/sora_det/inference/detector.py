@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -51,11 +51,12 @@ ClassNames = str | Iterable[str]
 
 
 class _Job(NamedTuple):
-    """One window of an image. `pixels` is None if the window is skipped."""
+    """One window of an image. `pixels` is None if the window is skipped, or if its detections are `known`."""
 
     plan: Plan
     place: int
     pixels: np.ndarray | None
+    known: Detections | None = None
 
     @property
     def window(self) -> Window:
@@ -146,6 +147,7 @@ class Detector:
         self._stored_thresholds = stored_thresholds(specs, self.classes)
         self._wanted = class_mask(classes, self.classes)
         self._scoring = bool(scoring)
+        self._known: Callable[[Window], Detections | None] = {}.get
         plain = scoring or getattr(self._lead, "foreign", False)
         self._exclusive = not plain if exclusive is None else bool(exclusive)
 
@@ -256,16 +258,30 @@ class Detector:
             raise UserError("max_detections: a scan gives boxes before it has seen them all. Leave the limit out.")
         reader = as_reader(source, self.bands, self.value_range)
         plan = self._plan(reader)
-        tops = sorted({window.top for window in plan.windows})
-        if not 0 <= start <= len(tops):
-            raise UserError(f"start {start}: this scan has {len(tops)} steps. Resume with the options it began with.")
-        if start == len(tops):
-            return
-        # The boxes that were waiting at the stop come back by running the windows that reach down to near it.
-        jobs = self._jobs(reader, plan, skip_above=tops[start] - _RESUME_ROWS / min(plan.scale.zoom, 1))
-        for done, (detections, _) in enumerate(self._bands(jobs), 1):
+        total = len({window.top for window in plan.windows})
+        for done, (detections, _) in enumerate(self._bands(self._jobs(reader, plan, _resume_row(plan, start))), 1):
             if done > start:
-                yield Band(detections, done, len(tops))
+                yield Band(detections, done, total)
+
+    def search_windows(
+        self, source: ImageInput, choose: Callable[[list[Window]], Iterable[Window]], start: int = 0
+    ) -> Iterator[tuple[Window, Detections]]:
+        """The unmerged detections of some windows, so that processes can share an image. See `with_windows`.
+
+        `choose` picks among the windows that `scan` would search from `start`.
+        """
+        reader = as_reader(source, self.bands, self.value_range)
+        plan = self._plan(reader)
+        row, places = _resume_row(plan, start), {window: place for place, window in enumerate(plan.windows)}
+        chosen = choose([window for window in plan.windows if window.top + window.height > row])
+        jobs = (_Job(plan, places[window], read_window(reader, window, len(self.bands))) for window in chosen)
+        return ((job.window, detections) for job, detections in self._searched(jobs))
+
+    def with_windows(self, known: Callable[[Window], Detections | None]) -> Detector:
+        """This detector for one image, of which it searches only the windows that `known` has no detections for."""
+        other = self._with()
+        other._known = known
+        return other
 
     def _with(self, conf: float | None = None, classes: ClassNames | None = None, gsd: float | None = None) -> Detector:
         other = copy.copy(self)
@@ -306,8 +322,12 @@ class Detector:
 
     def _jobs(self, reader: WindowReader, plan: Plan, skip_above: float = 0) -> Iterator[_Job]:
         for place, window in enumerate(plan.windows):
-            skipped = window.top + window.height <= skip_above
-            yield _Job(plan, place, None if skipped else read_window(reader, window, len(self.bands)))
+            if window.top + window.height <= skip_above:
+                yield _Job(plan, place, None)
+            elif (known := self._known(window)) is not None:
+                yield _Job(plan, place, None, known)
+            else:
+                yield _Job(plan, place, read_window(reader, window, len(self.bands)))
 
     def _images(self, jobs: Iterable[_Job]) -> Iterator[Detections]:
         bands = []
@@ -320,26 +340,30 @@ class Detector:
     def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:
         """What is finished after each row of windows, and whether that row is its image's last."""
         thresholds = np.where(self._wanted, self.thresholds, np.inf).astype(np.float32)
+        for ((scale, windows), place, *_), detections in self._searched(jobs):
+            following = windows[place + 1].top if place + 1 < len(windows) else math.inf
+            if len(windows) > 1:
+                if place == 0:
+                    merger = Merger(windows, self.classes, self.spec.geometry, exclusive=self._exclusive)
+                merger.add(windows[place], detections)
+                if following == windows[place].top:
+                    continue
+                detections = merger.finish(following)
+            elif self._exclusive:
+                detections = one_per_object(detections)
+            kept = detections[detections.scores > thresholds[detections.labels]]
+            yield replace(kept, scale=scale), following == math.inf
+
+    def _searched(self, jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Detections]]:
         batches = batched(jobs, _batch_key, lambda job: self._batch or self._lead.batch_size(job.window.shape))
         for results in ordered_map(self._detect_batch, batches, self._lead.streams, self._lead.enter_stream):
-            for ((scale, windows), place, _), detections in results:
-                following = windows[place + 1].top if place + 1 < len(windows) else math.inf
-                if len(windows) > 1:
-                    if place == 0:
-                        merger = Merger(windows, self.classes, self.spec.geometry, exclusive=self._exclusive)
-                    merger.add(windows[place], detections)
-                    if following == windows[place].top:
-                        continue
-                    detections = merger.finish(following)
-                elif self._exclusive:
-                    detections = one_per_object(detections)
-                kept = detections[detections.scores > thresholds[detections.labels]]
-                yield replace(kept, scale=scale), following == math.inf
+            yield from results
 
     def _detect_batch(self, jobs: list[_Job]) -> list[tuple[_Job, Detections]]:
         window, images = jobs[0].window, [job.pixels for job in jobs if job.pixels is not None]
         if not images:
-            return [(job, Detections.empty(self.classes, self.spec.geometry)) for job in jobs]
+            empty = Detections.empty(self.classes, self.spec.geometry)
+            return [(job, empty if job.known is None else job.known) for job in jobs]
         min_score = float(np.array(self.thresholds)[self._wanted].min())
         if self._views.votes or len(jobs[0].plan.windows) > 1:
             min_score = min(min_score, MIN_VOTE)
@@ -357,6 +381,14 @@ class Detector:
         frame_area = max(self.size, self.spec.preprocessing.size) ** 2 * (9 / 16 if len(job.plan.windows) > 1 else 1)
         frames = math.prod(job.window.shape) / frame_area
         return self._max_detections or math.ceil(self.spec.max_detections * max(frames, 1))
+
+
+def _resume_row(plan: Plan, start: int) -> float:
+    """The boxes that were waiting at a scan's stop come back by running the windows that reach below this row."""
+    tops = [*sorted({window.top for window in plan.windows}), math.inf]
+    if not 0 <= start < len(tops):
+        raise UserError(f"start {start}: this scan has {len(tops) - 1} steps. Resume with the options it began with.")
+    return tops[start] - _RESUME_ROWS / min(plan.scale.zoom, 1)
 
 
 def _has_sides(trained: Scale, classes: tuple[str, ...]) -> bool:

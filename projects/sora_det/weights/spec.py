@@ -10,6 +10,7 @@ import msgspec
 
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_RASTER_SIDE, MAX_SIZE
+from sora_det.geometry.training_scale import Positive, Scale
 from sora_det.media.bands import RGB
 from sora_det.weights.quantisation import Quantisation
 from sora_det.weights.skipping import Skipping
@@ -22,7 +23,6 @@ BUNDLED = zoo_file(DEFAULT)
 
 MAX_INPUT_BANDS = 16
 
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Size = Annotated[int, msgspec.Meta(ge=32, le=MAX_SIZE)]
 
@@ -38,23 +38,6 @@ def weights_path(name: str | os.PathLike[str] | None) -> Path:
     if os.fspath(name) in ZOO and not (path.is_file() or (path / "model.xml").is_file()):
         return zoo_file(path.name)
     return path
-
-
-class Scale(msgspec.Struct, frozen=True):
-    """The sizes at which training showed objects to the network.
-
-    Attributes:
-        frames: True if the images were camera frames, each resized to a long side of `Preprocessing.size`. False if
-            they were chips or rasters, whose size says nothing.
-        zoom: input pixels per pixel of a typical training image.
-        gsd: metres per input pixel, where the data tells.
-        object_sides: each class's median root of area, in input pixels; 0 for a class without objects.
-    """
-
-    frames: bool
-    zoom: Positive
-    gsd: Positive | None = None
-    object_sides: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
 
 
 class Preprocessing(msgspec.Struct, frozen=True):
