@@ -13,13 +13,13 @@ from helpers.deploy_cases import (
     assert_alike,
     assert_found,
     crowd_weights,
+    run_alone,
     scene,
     write_weights,
 )
 from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
-from sora_det.compat.signal_stack import openvino_core
 from sora_det.deploy import exporter, graph, operators
 from sora_det.deploy.tensorrt import check_limits
 from sora_det.geometry.resize import fitted_shape, to_canvas
@@ -31,13 +31,6 @@ from sora_det.workflows import export as workflow
 from sora_det.workflows.export import export
 
 EXACT = {"precision": "float32", "scoring": True}
-
-
-def run_alone(path, images, **settings):
-    """As a program without SORA-DET would."""
-    if path.suffix == ".onnx":
-        return open_session(path.read_bytes(), 1).run(None, {"images": images})
-    return openvino_core().compile_model(path, "CPU", settings)(images).to_tuple()
 
 
 @pytest.mark.parametrize("to", ["onnx", "openvino"])

@@ -12,7 +12,7 @@ import torch
 from mmdeploy.apis import inference_model, torch2onnx
 from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
 
-from helpers.deploy_cases import SIZE, THIN, assert_found, crowd_weights, scene, write_weights
+from helpers.deploy_cases import ORIENTED_SPEC, SIZE, THIN, assert_found, crowd_weights, scene, write_weights
 from helpers.predict_cases import save_photo
 from helpers.zoo_cases import NARROW_BASELINES, spec_of
 from sora_det import Detector, UserError
@@ -128,6 +128,12 @@ def test_a_check_without_boxes_claims_no_agreement(thin_weights, photo, tmp_path
 def test_an_export_is_not_converted_again(photo):
     with pytest.raises(UserError, match="an export already"):
         convert("onnxruntime_dynamic", "sora_det_visdrone", "model.onnx", photo)
+
+
+def test_oriented_weights_are_refused(photo, tmp_path):
+    weights = write_weights(tmp_path / "w.safetensors", ORIENTED_SPEC)
+    with pytest.raises(UserError, match="only upright ones"):
+        convert("onnxruntime_dynamic", "sora_det_visdrone", weights, photo, work_dir=tmp_path / "out")
 
 
 def test_the_upstream_faults_are_still_there():

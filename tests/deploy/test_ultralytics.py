@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from helpers.predict_cases import save_raster
 from sora_det import Detector, UserError
 from sora_det.cli.main import main
+from sora_det.inference.runtimes.probiou import fast_nms
 
 NAMES = {0: "car", 1: "it's a van"}
 
@@ -85,6 +86,51 @@ def test_final_rows_are_not_suppressed_again_and_their_limits_are_told(tmp_path,
     assert sum("below 0.25" in message for message in caplog.messages) == ("args" in metadata)
 
 
+# Centre, size, two scores and angle. By ProbIoU the second clashes with the first, and the third with only the second.
+# The fourth lies beside the first, and the fifth is the first in another class.
+SHIPS = np.array(
+    [
+        [20, 32, 24, 4, 0.9, 0, np.pi / 4],
+        [23, 35, 24, 4, 0.8, 0, np.pi / 4],
+        [26, 38, 24, 4, 0.7, 0, np.pi / 4],
+        [24, 28, 4, 24, 0.6, 0, -np.pi / 4],
+        [20, 32, 24, 4, 0, 0.5, np.pi / 4],
+    ]
+)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("final", [False, True])
+def test_oriented_boxes_get_fast_nms_unless_they_are_final(tmp_path, runtime, final):
+    rows = np.column_stack([SHIPS[:, :4], SHIPS[:, 4:6].max(1), SHIPS[:, 4:6].argmax(1), SHIPS[:, 6]])
+    path = fixed_output(tmp_path / "m.onnx", rows if final else SHIPS.T, task="obb", end2end=final)
+    detections, kept = Detector(path, runtime=runtime)(WIDE), slice(None) if final else [0, 3, 4]
+    assert (detections.geometry, detections.labels.tolist()) == ("oriented", rows[kept, 5].tolist())
+    expected = [[x * 3.125, (y - 16) * 3.125, 75, 12.5, np.pi / 4] for x, y in SHIPS[kept, :2]]
+    np.testing.assert_allclose(detections.boxes, expected, atol=1e-3)
+
+
+def test_an_oriented_boxs_sides_are_scaled_as_ultralytics_scales_them(tmp_path):
+    path = fixed_output(tmp_path / "m.onnx", [[32, 32, 40, 8, 0.9, 0, 1.2]], task="obb", end2end=True)
+    [box] = Detector(path)(np.zeros((105, 640, 3), np.uint8)).boxes  # seen as 10 x 64, below 27 rows of padding
+    np.testing.assert_allclose(box, [320, 52.5, 400, 84, 1.2], atol=1e-3)
+
+
+@pytest.mark.parametrize("threshold", [0.2, 0.7])
+def test_fast_nms_agrees_with_gaussians_compared_on_a_grid(threshold):
+    rng = np.random.default_rng(0)
+    rows, labels = rng.uniform([-4, -4, 8, 4, -2], [4, 4, 14, 9, 2], (60, 5)), rng.integers(2, size=60)
+    rows[:, :2] *= 1 if threshold > 0.5 else 5
+    x, y = np.mgrid[-40:40:0.5, -40:40:0.5].reshape(2, 1, -1) - rows.T[:2, :, None]
+    width, height, angle = rows.T[2:, :, None]
+    along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+    density = np.exp(-6 * ((along / width) ** 2 + (across / height) ** 2))
+    roots = np.sqrt(density / density.sum(1, keepdims=True))
+    clash = (1 - np.sqrt((1 - roots @ roots.T).clip(min=0)) > threshold) & (labels[:, None] == labels)
+    kept = fast_nms(rows, labels, threshold)
+    assert 10 < kept.sum() < 50 and kept.tolist() == (~np.triu(clash, 1).any(0)).tolist()
+
+
 @pytest.mark.parametrize(
     ("shape", "source", "resized", "corner", "canvas"),
     [
@@ -106,8 +152,9 @@ def test_the_graph_is_fed_bilinear_rgb_in_the_middle_of_grey(tmp_path, shape, so
     np.testing.assert_allclose(seen.reshape(*canvas, 3), expected, atol=1e-3)
 
 
-def test_the_commands_take_it(tmp_path, scenes, capsys):
-    classes = Detector(fixed_output(tmp_path / "m.onnx", ANCHORS, shape=(1, 1, 64, 64))).classes
+@pytest.mark.parametrize(("task", "output"), [("detect", ANCHORS), ("obb", SHIPS.T)])
+def test_the_commands_take_it(tmp_path, scenes, capsys, task, output):
+    classes = Detector(fixed_output(tmp_path / "m.onnx", output, shape=(1, 1, 64, 64), task=task)).classes
     photo = next(scenes.rglob("*.jpg"))
     for command in (
         ["predict", photo, "--weights", tmp_path / "m.onnx", "--out", tmp_path / "out"],
@@ -122,7 +169,7 @@ def test_the_commands_take_it(tmp_path, scenes, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"task": "obb"}, "oriented boxes"),
+        ({"task": "obb"}, "names 2 classes.*yolo export"),
         ({"task": "segment"}, "masks"),
         ({"head": "RTDETRDecoder"}, "RT-DETR"),
         ({"shape": (1, 10, 64, 64)}, "takes 10 bands"),

@@ -4,8 +4,11 @@ import numpy as np
 import torch
 
 from helpers.training_cases import ARCHITECTURE
+from sora_det.compat.signal_stack import openvino_core
 from sora_det.datasets.scenes import CLASSES, draw_scene
-from sora_det.models.build import build_network
+from sora_det.geometry.kinds import GEOMETRIES
+from sora_det.inference.runtimes.onnx_runtime import open_session
+from sora_det.models.build import build_network, oriented_architecture
 from sora_det.weights.files import save_weights
 from sora_det.weights.spec import ModelSpec, Preprocessing
 
@@ -17,6 +20,7 @@ THIN = {
 }
 """With fewer layers still, for tests of what surrounds the network: tracing and converting cost by the layer."""
 THIN_SPEC = ModelSpec(THIN, CLASSES, Preprocessing(SIZE))
+ORIENTED_SPEC = ModelSpec(oriented_architecture(THIN), CLASSES, Preprocessing(64), geometry="oriented")
 
 
 def scene(shape=(96, 128), seed=0, bands=3):
@@ -36,7 +40,8 @@ def lively_network(spec):
             module.weight.data.mul_(8)
             module.bias.data.fill_(-4)
         elif name.startswith("head.box") and name.endswith(".2") and name.count(".") == 3:
-            module.bias.data = -0.7 * torch.arange(16.0).repeat(4)
+            module.bias.data[:64] = -0.7 * torch.arange(16.0).repeat(4)
+            module.weight.data[64:].normal_(0, 0.5)  # an oriented head's angles
     with torch.no_grad():
         images = np.stack([scene(seed=seed, bands=len(spec.preprocessing.bands)) for seed in range(2)])
         network.train()(torch.from_numpy(images).permute(0, 3, 1, 2))
@@ -59,14 +64,23 @@ def crowd_weights(path):
     return write_weights(path, THIN_SPEC, network)
 
 
+def run_alone(path, images, **settings):
+    """As a program without SORA-DET would."""
+    if path.suffix == ".onnx":
+        return open_session(path.read_bytes(), 1).run(None, {"images": images})
+    return openvino_core().compile_model(path, "CPU", settings)(images).to_tuple()
+
+
 def assert_found(expected, boxes, scores, labels, share=0.98, least=20):
     """As many boxes, and nearly each with a twin within 0.5 px and 0.001: NMS may settle a near tie either way."""
     boxes, scores, labels = (np.asarray(column) for column in (boxes, scores, labels))
     assert len(expected) >= least
     assert abs(len(expected) - (scores > 0).sum()) <= (1 - share) * len(expected) + 1e-9
-    twins = np.abs(expected.boxes[:, None] - boxes).max(2) <= 0.5
-    twins &= (np.abs(expected.scores[:, None] - scores) <= 0.001) & (expected.labels[:, None] == labels)
-    assert twins.any(1).mean() >= share
+    own, other = np.nonzero((np.abs(expected.scores[:, None] - scores) <= 0.001) & (expected.labels[:, None] == labels))
+    corners = GEOMETRIES[expected.geometry].corners(boxes)[other]
+    turns = range(4) if expected.geometry == "oriented" else [0]
+    gaps = np.min([np.abs(expected.polygons[own] - np.roll(corners, turn, 1)).max((1, 2)) for turn in turns], 0)
+    assert len(np.unique(own[gaps <= 0.5])) >= share * len(expected)
 
 
 def assert_alike(expected, found, **limits):

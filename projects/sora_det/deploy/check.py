@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -85,11 +86,13 @@ def compare(expected: Detections, detections: Detections, limit: int, stray_shar
                 gaps.append(np.full((len(these), 2), np.inf))
                 continue
             pixels = np.maximum.reduce(
-                [np.abs(a[:, None] - b) for a, b in zip(these.boxes.T, those.boxes.T, strict=True)]
+                [np.abs(a[:, None] - b) for a, b in zip(these.bounds.T, those.bounds.T, strict=True)]
             )
             scores = np.abs(these.scores[:, None] - those.scores)
             nearest = np.arange(len(these)), (pixels / MAX_PIXELS + scores / MAX_SCORE).argmin(1)
-            gaps.append(np.stack([pixels[nearest], scores[nearest]], 1))
+            # Two oriented boxes can share their bounds, and one box can list its corners from any of them.
+            corners = np.abs(these.polygons[:, :, None] - those[nearest[1]].polygons[:, None]).max(3).min(2).max(1)
+            gaps.append(np.stack([np.maximum(pixels[nearest], corners), scores[nearest]], 1))
     return Difference(*np.quantile(np.concatenate(gaps), 1 - stray_share, axis=0, method="higher").tolist())
 
 
@@ -124,8 +127,10 @@ def _finish(
     if iou is not None:
         detections, limit = detections[detections.scores > np.float32(NMS_FLOOR)], spec.max_detections
         detections = detections[nms(detections.boxes, detections.labels, iou, limit)]
-    boxes = rescale_boxes(detections.boxes, seen, whole)
-    inside = area(boxes) > 0
+    boxes = bounds = rescale_boxes(detections.bounds, seen, whole)
+    if detections.geometry == "oriented":
+        boxes = detections.kind.scale(detections.boxes, whole[1] / seen[1], whole[0] / seen[0])
+    inside = area(bounds) > 0
     return replace(detections, boxes=boxes)[inside], max(limit - int((~inside).sum()), 1)
 
 
@@ -172,8 +177,13 @@ def _compare_results(
 
 def _scene(seed: int, shape: Shape, bands: int) -> np.ndarray:
     """A drawn image. Every three bands are another scene, so that no two are alike."""
-    scenes = [resize(draw_scene(seed + 2 * part, (256, 384), 24).image, shape) for part in range(-(-bands // 3))]
+    scenes = [resize(_drawn(seed + 2 * part), shape) for part in range(-(-bands // 3))]
     return np.concatenate(scenes, 2)[..., :bands]
+
+
+@cache
+def _drawn(seed: int) -> np.ndarray:
+    return draw_scene(seed, (256, 384), 24).image
 
 
 def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
@@ -191,7 +201,8 @@ def _run_whole(export: Export) -> Iterator[tuple[np.ndarray, dict[str, np.ndarra
         model.add_outputs(inner)
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": usable_cores()}
         compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
-    shapes = [details.frame] if details.frame else [(size * 6 // 7, size * 17 // 8), (size * 3 // 4, size // 3)]
+    # Narrow, since a pass costs by its area. Neither is the shape that was traced.
+    shapes = [details.frame] if details.frame else [(size * 3 // 7, size * 17 // 8), (size * 3 // 4, size // 7)]
     for turn, shape in enumerate(shapes, 1):
         seeds = range(details.batch or turn)
         scenes = [_scene(seed, shape, len(export.spec.preprocessing.bands)) for seed in seeds[:2]]

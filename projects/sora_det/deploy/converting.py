@@ -19,8 +19,8 @@ from sora_det.compat.telemetry import import_silently
 from sora_det.compat.tracing import tracing
 from sora_det.deploy.graph import Detect, WholeGraph
 from sora_det.deploy.tensorrt import MAX_TOP_K
+from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.geometry.resize import fitted_shape
-from sora_det.inference.runtimes.onnx_graphs import input_bands
 from sora_det.inference.runtimes.openvino_runtime import from_onnx
 from sora_det.inference.tta import candidate_limit
 from sora_det.models.detectors.network import Network
@@ -30,6 +30,7 @@ from sora_det.weights.spec import ModelSpec
 OPSET = 17
 
 _LOOSE_CANVAS = "loose_canvas"
+_FREE_SIDES = {INPUT: ("batch", "height", "width"), _LOOSE_CANVAS: ("canvases", "rows", "columns")}
 
 
 def candidates_for(spec: ModelSpec, target: str) -> int:
@@ -44,52 +45,58 @@ def candidates_for(spec: ModelSpec, target: str) -> int:
     return MAX_TOP_K
 
 
-def trace(network: Network, spec: ModelSpec, details: Details) -> Any:
-    """The ONNX model, with a free size and batch. `network` is fused, unless the unfused one is to be timed."""
-    onnx = import_silently("onnx")
+def trace(network: Network, spec: ModelSpec, details: Details) -> bytes:
+    """An ONNX graph with a free size and batch, which gives its inner tensors after `OUTPUTS`.
+
+    `network` is fused, unless the unfused one is to be timed. The graph stays bytes on its way to OpenVINO: the
+    protobuf that mmdeploy holds us to is pure Python, and takes a third of a second each way.
+    """
     is_fitted = details.frame is not None and fitted_shape(details.frame, spec.preprocessing.size) == details.frame
     graph = WholeGraph(Detect(network, spec, details.candidates, details.nms), resize=not is_fitted).eval()
-    example = torch.zeros(
-        2, 64, 4 * 64, len(spec.preprocessing.bands), dtype=torch.uint8
-    )  # the trace holds at any size
+    shape, bands = (64, 4 * 64), len(spec.preprocessing.bands)  # the trace holds at any size
+    examples = {INPUT: torch.zeros(2, *shape, bands, dtype=torch.uint8)}
+    if details.target == "openvino":
+        # OpenVINO simplifies across whatever is joined, and our runtime has to cut the graph at the canvas again.
+        examples[_LOOSE_CANVAS] = torch.zeros(2, *shape, bands)
     file = io.BytesIO()
     with tracing(), torch.no_grad():
         torch.onnx.export(
             graph,
-            (example,),
+            tuple(examples.values()),
             file,  # type: ignore[arg-type]
             dynamo=False,
+            autograd_inlining=False,
             opset_version=OPSET,
-            input_names=[INPUT],
+            input_names=list(examples),
             output_names=[*OUTPUTS, CANVAS, *CANDIDATES, *(LOGITS if details.one_stage else ())],
-            dynamic_axes={INPUT: {0: "batch", 1: "height", 2: "width"}},
+            dynamic_axes={name: dict(enumerate(_FREE_SIDES[name])) for name in examples},
         )
-    model = onnx.load_model_from_string(file.getvalue())
+    return file.getvalue()
+
+
+def for_target(traced: bytes, spec: ModelSpec, details: Details) -> Any:
+    """The model as the target's own tools hold it, with `OUTPUTS` alone."""
+    return _for_openvino(traced) if details.target == "openvino" else _for_onnx(traced, spec, details)
+
+
+def _for_onnx(traced: bytes, spec: ModelSpec, details: Details) -> Any:
+    onnx = import_silently("onnx")
+    model = onnx.load_model_from_string(traced)
     del model.graph.output[len(OUTPUTS) :]
-    rows = spec.max_detections if details.nms else details.candidates
-    for output, shape in zip(model.graph.output, (["batch", rows, 4], ["batch", rows], ["batch", rows]), strict=True):
+    rows = ["batch", spec.max_detections if details.nms else details.candidates]
+    boxes = [*rows, GEOMETRIES[spec.geometry].columns]
+    for output, shape in zip(model.graph.output, (boxes, rows, rows), strict=True):
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, output.type.tensor_type.elem_type, shape))
     model.producer_name, model.producer_version = "sora-det", __version__
     return model
 
 
-def for_target(traced: Any, details: Details) -> Any:
-    """The model as the target's own tools hold it."""
-    if details.target != "openvino":
-        return traced
-    # OpenVINO simplifies across whatever is joined, and our runtime has to cut the graph at these tensors again.
-    # So for the conversion the inner ones are outputs, and the network reads the canvas from an input of its own.
-    onnx, openvino, apart = import_silently("onnx"), import_silently("openvino"), copy.deepcopy(traced)
-    for node in apart.graph.node:
-        node.input[:] = [_LOOSE_CANVAS if name == CANVAS else name for name in node.input]
-    shape = [None, None, None, input_bands(traced)]
-    apart.graph.input.append(onnx.helper.make_tensor_value_info(_LOOSE_CANVAS, onnx.TensorProto.FLOAT, shape))
-    apart.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (CANVAS, *CANDIDATES, *LOGITS))
-    model = from_onnx(apart)
+def _for_openvino(traced: bytes) -> Any:
+    model = from_onnx(traced)
     images, loose = model.get_parameters()
     for reader in loose.output(0).get_target_inputs():
         reader.replace_source_output(model.get_results()[len(OUTPUTS)].input_value(0))
-    return openvino.Model(model.get_results()[: len(OUTPUTS)], [images], "sora_det")
+    return import_silently("openvino").Model(model.get_results()[: len(OUTPUTS)], [images], "sora_det")
 
 
 def serialise(model: Any, spec: ModelSpec, details: Details, path: Path) -> Export:
@@ -97,7 +104,7 @@ def serialise(model: Any, spec: ModelSpec, details: Details, path: Path) -> Expo
     sides = [details.batch, *(details.frame or (None, None))]
     if details.target != "openvino":
         model = copy.deepcopy(model)
-        fixed = dict(zip(("batch", "height", "width"), sides, strict=True))
+        fixed = dict(zip(_FREE_SIDES[INPUT], sides, strict=True))
         for port in (*model.graph.input, *model.graph.output):
             for side in port.type.tensor_type.shape.dim:
                 if fixed.get(side.dim_param):

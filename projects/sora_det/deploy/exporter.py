@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.compat.telemetry import require
+from sora_det.compat.telemetry import import_silently, require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, serialise, trace
 from sora_det.deploy.int8 import QuantisationPlan, quantise
@@ -34,6 +34,7 @@ class Exporter:
 
     Args:
         path: where the graph is meant to go.
+        nms: whether the graph ends with NMS. One of oriented boxes never does, as no standard operator can.
         frame, batch: the input's fixed height and width, and number of images. None leaves them free.
         fused: False only to measure what fusing gains.
     """
@@ -50,7 +51,7 @@ class Exporter:
         batch: int | None = None,
         fused: bool = True,
     ) -> None:
-        one_stage = network.kind == "one_stage"
+        one_stage, nms = network.kind == "one_stage", nms and spec.geometry != "oriented"
         if not network.fixed_shapes and target != "onnx":
             raise UserError(f"{target}: cannot run an R-CNN. Export it --to onnx, or run it in pytorch or onnxruntime.")
         require("openvino" if target == "openvino" else "onnxruntime")
@@ -59,14 +60,16 @@ class Exporter:
         sizes: Any = measure(network, fused=self._network if fused else None)
         self._details = Details(target, one_stage, candidates_for(spec, target), nms, frame, batch, False, sizes)  # type: ignore[arg-type]
         self._traced = trace(self._network, spec, self._details)
-        self._model = for_target(self._traced, self._details)
+        self._model = for_target(self._traced, spec, self._details)
 
     def in_float(self) -> Export:
         return serialise(self._model, self._spec, self._details, self._path)
 
     def in_int8(self, images: Sequence[np.ndarray], plan: QuantisationPlan) -> Export:
         """Calibrated on uint8 `(H, W, bands)` images of the model's size."""
-        model = quantise(self._traced, self._model, self._details.target, images, plan)
+        target = self._details.target
+        traced = import_silently("onnx").load_model_from_string(self._traced) if target == "openvino" else self._model
+        model = quantise(traced, self._model, target, images, plan)
         return serialise(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
 
     def plans(self, images: Sequence[np.ndarray]) -> list[QuantisationPlan]:

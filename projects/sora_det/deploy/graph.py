@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -28,7 +30,7 @@ class Detect(nn.Module):
     Args:
         network: fused.
         candidates: how many (anchor, class) pairs pass the first top-k.
-        nms: whether NMS follows, which leaves `spec.max_detections` rows.
+        nms: whether NMS follows, which leaves `spec.max_detections` rows. It takes upright boxes only.
     """
 
     def __init__(self, network: Network, spec: ModelSpec, candidates: int, nms: bool) -> None:
@@ -68,7 +70,8 @@ class WholeGraph(nn.Module):
         super().__init__()
         self.detect, self.resize = detect, resize
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, images: Tensor, loose_canvas: Tensor | None = None) -> tuple[Tensor, ...]:
+        """With `loose_canvas`, the network reads that instead of `CANVAS`, and the caller joins the two later."""
         pixels = images.float()  # first of all: TensorRT can do nothing else with uint8
         before = torch._shape_as_tensor(pixels)[1:3]
         after = fitted(before, self.detect.spec.preprocessing.size) if self.resize else before
@@ -80,11 +83,12 @@ class WholeGraph(nn.Module):
             pixels = pixels.round()
         spare = _divide(after + PAD_MULTIPLE - 1, PAD_MULTIPLE) * PAD_MULTIPLE - after
         canvas = F.pad(pixels, (0, 0, 0, spare[1], 0, spare[0]), value=PAD_VALUE)  # type: ignore[arg-type]
-        (boxes, scores, labels), detections, raw = self.detect(canvas.permute(0, 3, 1, 2))
-        whole, seen = (take(sides, torch.tensor([1, 0, 1, 0]), 0).float() for sides in (before, after))
-        boxes = (boxes * (whole / seen)).clamp(min=0).minimum(whole)
-        has_area = (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
-        return boxes, scores * has_area.float(), labels.int(), canvas, *detections, *raw
+        read = canvas if loose_canvas is None else loose_canvas
+        (boxes, scores, labels), detections, raw = self.detect(read.permute(0, 3, 1, 2))
+        whole, seen = (take(sides, torch.tensor([1, 0]), 0).float() for sides in (before, after))
+        restore = _restore_oriented if self.detect.spec.geometry == "oriented" else _restore_upright
+        boxes, visible = restore(boxes, whole / seen, whole)
+        return boxes, scores * visible.float(), labels.int(), canvas, *detections, *raw
 
 
 def fitted(sides: Tensor, size: int) -> Tensor:
@@ -94,6 +98,25 @@ def fitted(sides: Tensor, size: int) -> Tensor:
     rounded = _divide(doubled, 2 * longest)
     is_half = (rounded * 2 * longest == doubled).long()
     return (rounded - is_half * (rounded - 2 * _divide(rounded, 2))).maximum(torch.tensor(1))
+
+
+def _restore_upright(boxes: Tensor, factors: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
+    """Boxes stretched by the x and y `factors` and cut to a `whole` width and height, and which have area left."""
+    boxes = (boxes * torch.cat([factors, factors])).clamp(min=0).minimum(torch.cat([whole, whole]))
+    return boxes, (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def _restore_oriented(rows: Tensor, factors: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
+    """`geometry.oriented.scale`, and which boxes reach into the image. They are not cut."""
+    centres, width, height, angle = rows[..., :2] * factors, rows[..., 2:3], rows[..., 3:4], rows[..., 4:]
+    angle = angle + (height > width).float() * (math.pi / 2)
+    along = torch.cat([angle.cos(), angle.sin()], -1) * factors
+    right, down = along[..., :1], along[..., 1:]
+    stretch = (right * right + down * down).sqrt()
+    length, width = width.maximum(height) * stretch, width.minimum(height) * factors[:1] * factors[1:] / stretch
+    reach = (along.abs() * length + torch.cat([down, right], -1).abs() * width) / (2 * stretch)
+    inside = (centres - reach < whole) & (centres + reach > 0)
+    return torch.cat([centres, length, width, (down / right).atan()], -1), inside[..., 0] & inside[..., 1]
 
 
 def _resample_rows(pixels: Tensor, before: Tensor, after: Tensor, bands: int) -> Tensor:

@@ -83,6 +83,11 @@ class AerialDetection(ObjectDetection):
             raise UserError(
                 f"{model_checkpoint}: needs other bands or values than mmdeploy's 8-bit RGB. Use `sora-det export`."
             )
+        if model.spec.geometry == "oriented":
+            raise UserError(
+                f"{model_checkpoint}: gives oriented boxes, and mmdeploy's detection task holds only upright ones. "
+                "Use `sora-det export`."
+            )
         if not model.network.fixed_shapes and get_backend(self.deploy_cfg).value != "onnxruntime":
             raise UserError(f"{model_checkpoint}: an R-CNN is exported to ONNX only. Use an onnxruntime deploy config.")
         model.network = fuse(model.network, in_place=True)

@@ -22,7 +22,7 @@ _TABLE = (
     (_FLOATS, "AveragePool BatchNormalization Ceil Clip Conv ConvTranspose Elu Erf Exp Floor Gemm GlobalAveragePool"),
     (_FLOATS, "GlobalMaxPool HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Log MatMul"),
     (_FLOATS, "MaxPool NonMaxSuppression NonZero PRelu QuantizeLinear Reciprocal Resize RoiAlign Round Sigmoid"),
-    (_FLOATS, "Softmax Softplus Sqrt Tanh"),
+    (_FLOATS, "Atan Cos Sin Softmax Softplus Sqrt Tanh"),
     (_NUMBERS, "Abs Add ArgMax Div Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Max Min Mod Mul Neg Pad Pow"),
     (_NUMBERS, "Range ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu ScatterElements ScatterND Sub TopK"),
     (_ANY, "Concat Constant ConstantOfShape Expand Flatten Gather GatherElements GatherND Identity Reshape Shape"),

@@ -21,16 +21,11 @@ from sora_det.weights.spec import ModelSpec, Preprocessing, Scale, Share, Size
 YOLO_EXPORT_AGAIN = "Write it again with `yolo export model=FILE.pt format=onnx`."
 
 # The defaults of its `predict`.
-_NMS_IOU, _MIN_SCORE, _MAX_DETECTIONS = 0.7, 0.25, 300
+NMS_IOU, _MIN_SCORE, _MAX_DETECTIONS = 0.7, 0.25, 300
 _MAX_TEXT = 2**20
 _MAX_PICKLE_BYTES = 2**27
 _MAX_BATCH = 256
-_TASKS = {
-    "obb": "oriented boxes",
-    "segment": "masks",
-    "pose": "keypoints",
-    "classify": "one class for each image",
-}
+_OTHER_TASKS = {"segment": "masks", "pose": "keypoints", "classify": "one class for each image"}
 
 
 class GraphLayout(NamedTuple):
@@ -41,7 +36,7 @@ class GraphLayout(NamedTuple):
         stride: what must divide a free input's sides.
         channels: 3 for RGB, or 1 for grey.
         gives_rows: whether the output is final `(B, N, 6)` rows, after NMS or an end-to-end head's top-k.
-            Otherwise it is `(B, 4 + C, A)`.
+            Otherwise it is `(B, 4 + C, A)`. Oriented boxes add their angle after the last of these numbers.
         min_score: the threshold of the graph's own NMS.
         parameters: how many numbers the graph stores.
     """
@@ -73,11 +68,11 @@ def is_ultralytics(metadata: Mapping[str, str]) -> bool:
 
 
 def describe_graph(graph: Any, metadata: Mapping[str, str], path: Path) -> tuple[ModelSpec, GraphLayout]:
-    """Of an ONNX graph that Ultralytics wrote. Anything but a YOLO for upright boxes is refused."""
-    if (task := metadata.get("task", "detect")) != "detect":
+    """Of an ONNX graph that Ultralytics wrote. Anything but a YOLO for upright or oriented boxes is refused."""
+    if (task := metadata.get("task", "detect")) not in ("detect", "obb"):
         raise UserError(
-            f"{path}: is a model for {_TASKS.get(task, 'another task')} (task {task[:20]!r}), and SORA-DET runs only "
-            "Ultralytics' detectors of upright boxes. Export one of task 'detect'."
+            f"{path}: is a model for {_OTHER_TASKS.get(task, 'another task')} (task {task[:20]!r}), and SORA-DET runs "
+            "only Ultralytics' detectors of boxes. Export one of task 'detect' or 'obb'."
         )
     if metadata.get("head") == "RTDETRDecoder" or any(node.op_type == "GridSample" for node in graph.node):
         raise UserError(f"{path}: is an RT-DETR, and of Ultralytics' models SORA-DET runs only YOLOs. Export a YOLO.")
@@ -93,14 +88,16 @@ def describe_graph(graph: Any, metadata: Mapping[str, str], path: Path) -> tuple
         raise UserError(
             f"{path}: its input is not 32 to {MAX_SIZE:,} px and up to {_MAX_BATCH} images. {YOLO_EXPORT_AGAIN}"
         )
-    gives_rows = facts.end2end or bool(facts.args.nms) or outputs[0][-1:] == [6]
+    oriented = task == "obb"
+    gives_rows = facts.end2end or bool(facts.args.nms) or outputs[0][-1:] == [6 + oriented]
     min_score = (facts.args.conf or _MIN_SCORE) if facts.args.nms and not facts.end2end else 0
     parameters = sum(math.prod(tensor.dims) for tensor in graph.initializer)
     spec = ModelSpec(
         {"type": "Ultralytics"},
         tuple(str(facts.names[label]) for label in range(len(facts.names))),
         Preprocessing(max(frame or facts.imgsz), scale=Scale(frames=True, zoom=1)),
-        nms_iou=1 if gives_rows else _NMS_IOU,
+        geometry="oriented" if oriented else "box",
+        nms_iou=1 if gives_rows or oriented else NMS_IOU,  # `Letterbox` suppresses oriented boxes by their own rule
         max_detections=_MAX_DETECTIONS,
     )
     return spec, GraphLayout(frame, batch or None, facts.stride, channels, gives_rows, min_score, parameters)

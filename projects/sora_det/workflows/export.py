@@ -128,6 +128,11 @@ def export(
     if int8 is not None:
         model, result = _quantise(exporter, original, train, val, max_drop, result)
     save(model)
+    if nms and not model.details.nms:
+        logger.info(
+            "The graph ends at its %s best oriented boxes. SORA-DET applies NMS to them; another program must too.",
+            f"{model.details.candidates:,}",
+        )
     if to == "tensorrt":
         logger.info("The graph was checked against TensorRT's limits and run on the CPU. No engine has been built yet.")
     return result

@@ -31,7 +31,7 @@ class OpenVINORuntime(GraphRuntime):
         self._precision = self._choose(precision)
         try:
             if export.tensors is None:
-                self._model = from_onnx(runnable(export))
+                self._model = from_onnx(runnable(export).SerializeToString())
             else:
                 self._model = middle(read_model(self._core, export), export.details.inner)
         except Exception as error:
@@ -79,9 +79,9 @@ def read_model(core: Any, export: Export) -> Any:
     return core.read_model(export.graph, import_silently("openvino").Tensor(tensors))
 
 
-def from_onnx(model: Any) -> Any:
+def from_onnx(graph: bytes) -> Any:
     """`convert_model` also simplifies: without that, INT8 convolutions are not fused with their SiLU."""
-    return import_silently("openvino").convert_model(io.BytesIO(model.SerializeToString()))
+    return import_silently("openvino").convert_model(io.BytesIO(graph))
 
 
 def middle(model: Any, outputs: Sequence[str]) -> Any:
