@@ -33,13 +33,17 @@ class GraphRuntime(ABC):
     Attributes:
         foreign: whether the graph is Ultralytics'.
         fixed_input: the only height and width that it takes, which tiles must fit; None if they are free.
+        name, precision: as `Execution` reports them.
     """
+
+    name: str
 
     def __init__(self, export: Export) -> None:
         self.spec, self.device, self.foreign = export.spec, "cpu", export.ultralytics is not None
         self._path, self._details, self._remedy = export.path, export.details, export.remedy
         self.fixed_input = export.ultralytics.frame if export.ultralytics else None
         self._letterbox = Letterbox(export) if self.foreign else None
+        self.precision = "int8" if export.details.int8 else "float32"
         self._threads = usable_cores()
         self.streams = min(self._threads, MAX_STREAMS)
         self._lock, self._local = threading.Lock(), threading.local()

@@ -36,6 +36,8 @@ class ONNXRuntime(GraphRuntime):
         if precision not in (None, "float32", *(["float16"] if half else [])):
             raise UserError(f"precision {precision!r}: ONNX Runtime runs {export.path} in float32. Leave it out.")
         import_silently("onnxruntime")
+        self.name = "tensorrt" if tensorrt else "onnxruntime"
+        self.precision = "float16" if half and not export.details.int8 else self.precision
         self._export, self._engine, self.device = export, None, device
         try:
             self._graph = runnable(export).SerializeToString()

@@ -26,9 +26,10 @@ class OpenVINORuntime(GraphRuntime):
 
     def __init__(self, export: Export, device: str, precision: str | None) -> None:
         super().__init__(export)
-        self.device = device
+        self.name, self.device = "openvino", device
         self._core = openvino_core()
-        self._precision = self._choose(precision)
+        precision = self._choose(precision)
+        self._precision, self.precision = _PRECISIONS[precision], "int8" if export.details.int8 else precision
         try:
             if export.tensors is None:
                 self._model = from_onnx(runnable(export).SerializeToString())
@@ -45,7 +46,7 @@ class OpenVINORuntime(GraphRuntime):
         offered = [name for name, mark in (("bfloat16", "BF16"), ("float16", "FP16")) if mark in has]
         if precision not in (None, "float32", *offered):
             raise UserError(f"precision {precision!r}: OpenVINO cannot run {self._path} in it here. Leave it out.")
-        return _PRECISIONS[precision or ("bfloat16" if "bfloat16" in offered else "float32")]
+        return precision or ("bfloat16" if "bfloat16" in offered else "float32")
 
     def _run(self, canvas: np.ndarray, in_stream: bool) -> Sequence[np.ndarray]:
         with self._lock:
