@@ -126,6 +126,21 @@ def test_pairs_and_nms_equal_the_plain_loop(threshold):
     assert KIND.nms(rows, labels, threshold, 9).tolist() == kept[:9]
 
 
+@pytest.mark.parametrize("threshold", [0.05, 0.3, 0.6, 0.85])
+def test_nms_of_a_pile_keeps_just_what_no_better_kept_box_overlaps(threshold):
+    rng = np.random.default_rng(8)
+    rows = [5e4, 5e4, 200, 30, 1] + rng.normal(0, 1, (2500, 5)) * [4, 4, 20, 3, 0.05] * (1.5 - threshold)
+    kept = KIND.nms(rows, np.zeros(len(rows), int), threshold)
+    threats = (KIND.overlap(rows[kept, None], rows) > threshold) & (kept[:, None] < np.arange(len(rows)))
+    assert np.array_equal(np.flatnonzero(~threats.any(0)), kept)
+
+
+def test_nms_is_exact_at_the_threshold():
+    shifts = np.outer(100 / 3 + np.array([-1e-7, 1e-7]), [np.cos(1), np.sin(1), 0, 0, 0])
+    rows = np.array([[1e5, 0, 100, 10, 1]])
+    assert [len(KIND.nms(np.vstack([rows, rows + shift]), np.zeros(2, int), 0.5)) for shift in shifts] == [1, 2]
+
+
 def test_a_crop_holds_the_visible_part_and_no_more():
     rows = KIND.shift(random_boxes(np.random.default_rng(5), 300, spread=90), -30, -30)
     rows[:40, 4] = 0

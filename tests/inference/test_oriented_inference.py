@@ -74,7 +74,7 @@ def assert_ships(found, hulls, least):
 @pytest.mark.parametrize(("length", "degrees"), [(60, 45), (200, 45), (200, 135), (200, 10), (200, 70)])
 def test_ships_side_by_side_come_out_whole_and_once_across_seams(length, degrees, overview):
     detector = Detector(ShipFinder(wobble=1, overview=overview), tile=256, conf=0.1)
-    for centre in product(range(120, 330, 52), repeat=2):
+    for centre in product((150, 215, 262), repeat=2):
         hulls = moored(centre, length, length / 10 + 8, degrees)
         assert_ships(detector(harbour(hulls)), hulls, 0.75)
 

@@ -103,6 +103,29 @@ def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return shared / np.maximum(area(a) + area(b) - shared, 1e-12)
 
 
+def relative_intersection(pairs: np.ndarray) -> np.ndarray:
+    """The shared area of N pairs, in their dtype: the integral of y dx around one box, clamped to the other.
+
+    `pairs` is `(8, N)`: the half width and half height of A, those of B, and then, along A's axes, B's centre and the
+    cosine and sine of its angle.
+    """
+    right, bottom, b_along, b_across, centre_x, centre_y, cos, sin = pairs
+    along, across = (2 * signs[:, None].astype(pairs.dtype) for signs in (_ALONG, _ACROSS))
+    x = along * (b_along * cos) - across * (b_across * sin) + centre_x
+    y = along * (b_along * sin) + across * (b_across * cos) + centre_y
+    run = x[_NEXT] - x
+    slope = (y[_NEXT] - y) / (run + (run == 0))
+    start = np.minimum(np.maximum(x, -right), right)
+    stop = start[_NEXT]
+    first, last = y + (start - x) * slope, y + (stop - x) * slope
+    low, high = np.minimum(first, last), np.maximum(first, last)
+    # The edge's mean clamped y, from the shares of it that pass above A, below it, and through it.
+    rise = high - low + 1e-20
+    above, below = ((beyond / rise).clip(0, 1) for beyond in (-bottom - low, high - bottom))
+    through = (np.minimum(np.maximum(low, -bottom), bottom) + np.minimum(np.maximum(high, -bottom), bottom)) / 2
+    return ((start - stop) * ((below - above) * bottom + (1 - above - below) * through)).sum(0)
+
+
 def scale(rows: np.ndarray, x: float, y: float) -> np.ndarray:
     """Canonical boxes in an image stretched by these factors. Unequal factors skew a box: see `from_skewed`."""
     return from_skewed(corners(rows) * (x, y)).astype(rows.dtype)
@@ -154,25 +177,12 @@ def _turned(x: np.ndarray, y: np.ndarray, angle: np.ndarray) -> tuple[np.ndarray
 
 
 def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Of `(5, N)` boxes. Along `a`'s axes, it is the integral of y dx around `b`, with x and y clamped to `a`."""
-    (a_width, a_height), (b_width, b_height) = np.maximum(a[2:4], 0), np.maximum(b[2:4], 0)
-    right, bottom = a_width / 2, a_height / 2
-    centre_x, centre_y = _turned(b[0] - a[0], b[1] - a[1], -a[4])
-    x, y = _turned(_ALONG[:, None] * b_width, _ACROSS[:, None] * b_height, b[4] - a[4])
-    x, y = x + centre_x, y + centre_y
-    run = x[_NEXT] - x
-    slope = (y[_NEXT] - y) / (run + (run == 0))
-    start = np.minimum(np.maximum(x, -right), right)
-    stop = start[_NEXT]
-    first, last = y + (start - x) * slope, y + (stop - x) * slope
-    low, high = np.minimum(first, last), np.maximum(first, last)
-    # The edge's mean clamped y, from the shares of it that pass above `a`, below it, and through it.
-    rise = high - low + 1e-100
-    above, below = ((beyond / rise).clip(0, 1) for beyond in (-bottom - low, high - bottom))
-    through = (np.minimum(np.maximum(low, -bottom), bottom) + np.minimum(np.maximum(high, -bottom), bottom)) / 2
-    mean = (below - above) * bottom + (1 - above - below) * through
-    shared = np.minimum(((start - stop) * mean).sum(0), np.minimum(a_width * a_height, b_width * b_height))
-    return np.where(shared > ROUNDING * (a_width + a_height) ** 2, shared, 0)
+    """Of `(5, N)` boxes."""
+    a_halves, b_halves, turn = np.maximum(a[2:4], 0) / 2, np.maximum(b[2:4], 0) / 2, b[4] - a[4]
+    centre = _turned(b[0] - a[0], b[1] - a[1], -a[4])
+    shared = relative_intersection(np.stack([*a_halves, *b_halves, *centre, np.cos(turn), np.sin(turn)]))
+    shared = np.minimum(shared, 4 * np.minimum(a_halves.prod(0), b_halves.prod(0)))
+    return np.where(shared > ROUNDING * (a[2] + a[3]) ** 2, shared, 0)
 
 
 def _clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
