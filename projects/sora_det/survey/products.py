@@ -13,6 +13,7 @@ import shapely
 
 from sora_det.common.names import aligned, one_line
 from sora_det.geometry.boxes import to_xywh
+from sora_det.inference.execution import Execution
 from sora_det.media.pixels import open_pixels
 from sora_det.media.placing import DIMENSIONS
 from sora_det.media.terrain import LocalFrame
@@ -39,6 +40,7 @@ class SurveySummary(msgspec.Struct):
         covered_m2, uncovered_m2: The ground in view, and the gaps in it.
         problems: One message for each photo or video that has no place.
         errors: One message for each source that could not be found or read.
+        executions: How each network ran, and why; empty for `--results`.
     """
 
     counts: dict[str, int]
@@ -52,6 +54,7 @@ class SurveySummary(msgspec.Struct):
     uncovered_m2: int
     problems: list[str]
     errors: list[str]
+    executions: list[Execution] = []
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -67,6 +70,7 @@ class SurveySummary(msgspec.Struct):
             *aligned(rows, 3),
             f"Of {self.views:,} view(s), {self.placed:,} are placed and {self.aligned:,} aligned.",
         ]
+        lines += [one_line(f"Ran {each}.") for each in dict.fromkeys(self.executions)]
         if self.wrong_headings:
             lines.append(f"{len(self.wrong_headings):,} recorded a wrong heading, which was corrected.")
         if self.aligned < self.placed:
@@ -76,7 +80,9 @@ class SurveySummary(msgspec.Struct):
         return "\n".join(lines)
 
 
-def write_products(survey: Survey, folder: ResultsFolder, title: str, errors: Sequence[str]) -> SurveySummary:
+def write_products(
+    survey: Survey, folder: ResultsFolder, title: str, errors: Sequence[str], executions: Sequence[Execution] = ()
+) -> SurveySummary:
     def write(name: str, suffix: str, layer: Layer) -> None:
         with folder.writing(f"{name}.{suffix}", editable=True) as scratch:
             write_layer(scratch, layer, name)
@@ -90,6 +96,7 @@ def write_products(survey: Survey, folder: ResultsFolder, title: str, errors: Se
     covered, gaps = _coverage(survey)
     write("uncovered", "geojson", gaps)
     summary = _summarise(survey, covered, sum(gaps.fields["area_m2"]), errors)
+    summary.executions = list(executions)
     folder.write("summary.json", [summary.to_json().encode()])
     folder.write("review.html", _review(survey, title))
     return summary
