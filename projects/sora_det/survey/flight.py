@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -109,6 +110,32 @@ class Survey:
         return np.repeat(np.arange(len(self.views)), np.array([len(view.detections) for view in self.views], int))
 
 
+class Site(NamedTuple):
+    """Views that are near each other and can be placed: their indices, cameras and recorded poses."""
+
+    number: int
+    members: np.ndarray
+    cameras: list[Camera]
+    poses: Poses
+    frame: LocalFrame
+    terrain: Terrain
+
+
+def find_sites(views: Sequence[View], stand_ins: StandIns) -> Iterator[Site]:
+    """Detections play no part in this."""
+    cameras = (view.camera and stand_ins.fill(view.camera) for view in views)
+    usable = {
+        index: camera
+        for index, camera in enumerate(cameras)
+        if camera and not why_unplaced(camera, stand_ins, needs_heading=False)
+    }
+    for number, members in enumerate(_sites(usable)):
+        frame, terrain, centres = _lay_out([usable[index] for index in members], stand_ins)
+        if (above := centres[:, 2] - terrain.elevation(centres) >= MIN_HEIGHT).any():
+            kept = [usable[index] for index in members[above]]
+            yield Site(number, members[above], kept, Poses.of(kept, centres[above]), frame, terrain)
+
+
 Match = Callable[[Poses, Sequence[Pair]], Ties]
 
 
@@ -119,8 +146,8 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
         matcher: Given the indices of one site's views, returns what finds the ties between them.
     """
     cameras = [view.camera and stand_ins.fill(view.camera) for view in views]
-    placed = [Placed(why_unplaced(camera, stand_ins, needs_heading=False)) for camera in cameras]
-    usable = {index: camera for index, camera in enumerate(cameras) if camera and not placed[index].problem}
+    # A view that records enough is in a site, which sets its place below, unless it is under the ground.
+    placed = [Placed(why_unplaced(camera, stand_ins, needs_heading=False) or BELOW_GROUND) for camera in cameras]
     detections = concatenate([view.detections for view in views], views[0].detections.classes if views else ())
     counts = [len(view.detections) for view in views]
     starts = np.cumsum([0, *counts])
@@ -129,15 +156,8 @@ def survey_views(views: Sequence[View], stand_ins: StandIns, matcher: Callable[[
         tracks[start:stop] = 0 if view.tracks is None else view.tracks
     owners, total = np.full(len(detections), -1), 0
     places, missed = [np.zeros((0, 6))], [np.zeros((0, 6))]
-    for site, members in enumerate(_sites(usable)):
-        frame, terrain, centres = _lay_out([usable[index] for index in members], stand_ins)
-        above = centres[:, 2] - terrain.elevation(centres) >= MIN_HEIGHT
-        for index in members[~above]:
-            placed[index].problem = BELOW_GROUND
-        if not len(members := members[above]):
-            continue
-        site_cameras = [usable[index] for index in members]
-        alignment = align(site_cameras, Poses.of(site_cameras, centres[above]), terrain, matcher(members.tolist()))
+    for site, members, site_cameras, poses, frame, terrain in find_sites(views, stand_ins):
+        alignment = align(site_cameras, poses, terrain, matcher(members.tolist()))
         if alignment.height_factor != 1:
             _log.info("The photos show %.1f times the recorded height, which was corrected.", alignment.height_factor)
         for index, outcome in zip(members, _outcomes(site_cameras, alignment, frame, terrain, site), strict=True):

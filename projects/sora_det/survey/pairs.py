@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -17,7 +14,8 @@ from sora_det.common.pipeline import ordered_map
 from sora_det.common.progress import progress
 from sora_det.media.poses import Poses
 from sora_det.media.terrain import Terrain
-from sora_det.survey.features import FEATURE, find_features, find_ties
+from sora_det.survey.features import find_features, find_ties
+from sora_det.survey.store import Store
 
 Pair = tuple[int, int]
 Ties = dict[Pair, np.ndarray]
@@ -69,62 +67,56 @@ class Matcher:
         read: Gives a photo's pixels, at `features.SIDE` or larger. It is called in threads.
     """
 
-    def __init__(self, store: sqlite3.Connection, keys: Sequence[str], read: Callable[[int], np.ndarray]) -> None:
+    def __init__(self, store: Store, keys: Sequence[str], read: Callable[[int], np.ndarray]) -> None:
         self._store, self._keys, self._read = store, keys, read
+        self._unreadable: set[int] = set()
 
     def __call__(self, poses: Poses, pairs: Sequence[Pair]) -> Ties:
-        names = {(a, b): self._keys[a] + self._keys[b] for a, b in pairs}
-        missing = [pair for pair in pairs if self._get("ties", names[pair]) is None]
-        photos = sorted({photo for pair in missing for photo in pair})
-        photos = [photo for photo in photos if self._get("features", self._keys[photo]) is None]
-        found = ordered_map(lambda photo: self._find_features(poses, photo), photos, _WORKERS)
-        for photo, features in zip(progress(photos, "features"), found, strict=True):
-            if features is not None:
-                self._put("features", self._keys[photo], features)
+        self.match(poses, pairs)
+        stored = ((pair, self._store.ties(self._name(pair))) for pair in pairs)
+        return {pair: ties for pair, ties in stored if ties is not None and len(ties)}
 
-        def match(job: tuple[Pair, list[bytes | None]]) -> np.ndarray | None:
-            pair, (first, second) = job
-            if first is None or second is None:
-                return None
-            return find_ties(np.frombuffer(first, FEATURE), np.frombuffer(second, FEATURE), poses, pair)
+    def unmatched(self, pairs: Iterable[Pair]) -> list[Pair]:
+        return [pair for pair in pairs if not self._store.has_ties(self._name(pair))]
 
-        jobs = ((pair, [self._get("features", self._keys[photo]) for photo in pair]) for pair in missing)
-        for pair, ties in zip(
-            progress(missing, "matching", unit="pair"), ordered_map(match, jobs, _WORKERS), strict=True
+    def find_features(self, poses: Poses, photos: Iterable[int]) -> None:
+        """Store those that are missing."""
+        missing = [photo for photo in photos if not self._store.has_features(self._keys[photo])]
+        for _ in progress(
+            ordered_map(lambda photo: self._features(poses, photo), missing, _WORKERS), "features", total=len(missing)
         ):
-            if ties is not None:
-                self._put("ties", names[pair], ties)
-        stored = ((pair, self._get("ties", name)) for pair, name in names.items())
-        return {pair: np.frombuffer(ties, np.float32).reshape(-1, 2, 2) for pair, ties in stored if ties}
+            pass
 
-    def _find_features(self, poses: Poses, photo: int) -> np.ndarray | None:
+    def match(self, poses: Poses, pairs: Iterable[Pair]) -> None:
+        """Store the ties that are missing."""
+        missing = self.unmatched(pairs)
+        self.find_features(poses, photos_of(missing))
+
+        def match(pair: Pair) -> np.ndarray | None:
+            first, second = (self._features(poses, photo) for photo in pair)
+            return None if first is None or second is None else find_ties(first, second, poses, pair)
+
+        matched = ordered_map(match, missing, _WORKERS)
+        for pair, ties in zip(progress(missing, "matching", unit="pair"), matched, strict=True):
+            if ties is not None:
+                self._store.put_ties(self._name(pair), ties)
+
+    def _features(self, poses: Poses, photo: int) -> np.ndarray | None:
+        """From the store if they are there by now, as another process may have put them."""
+        if (features := self._store.features(self._keys[photo])) is not None or photo in self._unreadable:
+            return features
         try:
-            return find_features(self._read(photo), poses, photo)
+            features = find_features(self._read(photo), poses, photo)
         except UserError as error:
             _log.warning("Placed by its metadata alone: %s", error)
+            self._unreadable.add(photo)
             return None
+        self._store.put_features(self._keys[photo], features)
+        return features
 
-    def _get(self, table: str, key: str) -> bytes | None:
-        row = self._store.execute(f"SELECT value FROM {table} WHERE key = ?", [key]).fetchone()
-        return row and row[0]
-
-    def _put(self, table: str, key: str, value: np.ndarray) -> None:
-        self._store.execute(f"REPLACE INTO {table} VALUES (?, ?)", [key, value.tobytes()])
+    def _name(self, pair: Pair) -> str:
+        return self._keys[pair[0]] + self._keys[pair[1]]
 
 
-@contextmanager
-def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
-    """A `Matcher`'s store. The features, 0.25 MB a photo, are removed once the block succeeds; the ties stay."""
-    ties, features = folder / "ties-1.sqlite", folder / "features-1.sqlite"
-    try:
-        with closing(sqlite3.connect(ties, isolation_level=None)) as store:
-            store.execute("ATTACH ? AS scratch", [str(features)])
-            for schema, table in (("main", "ties"), ("scratch", "features")):
-                store.execute(f"PRAGMA {schema}.synchronous = OFF")
-                store.execute(f"CREATE TABLE IF NOT EXISTS {schema}.{table} (key TEXT PRIMARY KEY, value BLOB)")
-            yield store
-    except sqlite3.Error as error:
-        raise UserError(
-            f"{folder}: the matches cannot be kept there ({error}). Free some space, or delete its .sqlite files."
-        ) from error
-    features.unlink()
+def photos_of(pairs: Iterable[Pair]) -> list[int]:
+    return sorted({photo for pair in pairs for photo in pair})

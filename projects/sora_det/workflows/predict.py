@@ -11,7 +11,6 @@ from sora_det.inference.sources import find_sources
 from sora_det.media.bands import Bands
 from sora_det.media.placing import StandIns
 from sora_det.outputs.ground import Ground
-from sora_det.outputs.journal import digest
 from sora_det.outputs.labels.dota import DotaWriter
 from sora_det.outputs.labels.per_image import LabelStems
 from sora_det.outputs.labels.yolo import YoloWriter
@@ -20,7 +19,7 @@ from sora_det.outputs.results_folder import ResultsFolder
 from sora_det.outputs.summary import Summary
 from sora_det.workflows.prediction.checks import check_options, check_places, read_regions
 from sora_det.workflows.prediction.detection import Location, prepare_search
-from sora_det.workflows.prediction.ranks import Share, rank_and_count
+from sora_det.workflows.prediction.ranks import Share
 from sora_det.workflows.prediction.shared_files import SharedFiles
 from sora_det.workflows.prediction.source_files import SourceFiles
 
@@ -66,13 +65,11 @@ def predict(
     if not found:
         raise UserError("\n".join(problems) or "There is nothing to detect in. Name a photo, raster, video or folder.")
     folder, ground = ResultsFolder(out), Ground(stand_ins)
-    rank, count = rank_and_count()
-    share = Share(folder.state, digest([source.location for source in found]), rank, count)
-    share.begin()
+    share = Share(folder, found, "predict")
     check_options(found, formats, bands, track, every)
     check_places(found, formats, ground, stand_ins)
     area_polygons, zone_polygons = read_regions(found, ground, area, zones)
-    if rank == 0:
+    if share.rank == 0:
         for problem in problems:
             _log.error("%s", problem)
 
@@ -84,7 +81,7 @@ def predict(
         area=area_polygons,
         track=track,
         every=every,
-        processes=count,
+        processes=share.count,
         **detector_options,
     )
     results, images = search.results, ImageFolder.of(found, patterns)
@@ -93,21 +90,22 @@ def predict(
         """The number of parts that all processes have saved."""
         return sum(result.journal.load().count for result in results)
 
-    with folder.claimed(rank):
+    with share.working():
         labels = folder, search.detector.classes
         yolo = YoloWriter(*labels, LabelStems(found, images)) if "yolo" in formats else None
         dota = DotaWriter(*labels, LabelStems(found, images)) if "dota" in formats else None
         files = SourceFiles(folder, search.stills, len(found) > 1, formats, drawings, yolo, dota, ground, centres)
         shared = SharedFiles(search, files, ground, images, zone_polygons, problems)
         try:
-            search.run(share.of(results), files)
+            search.run(share, files)
+            if not share.finish():
+                return Summary({}, None, [], [])
+            search.complete(share, files)
         except KeyboardInterrupt:
-            if share.finish() and load_journals():
+            if share.stop() and load_journals():
                 shared.write(stopped=True)
                 _log.info("What was found so far is in %s. The same command goes on from there.", folder.path)
             raise
-        if not share.finish():
-            return Summary({}, None, [], [])
         if not load_journals():
             errors = [result.error for result in results if result.error]
             first = f" The first: {errors[0]}" if errors else ""

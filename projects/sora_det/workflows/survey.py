@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,19 @@ from sora_det.media.images import image_shape, read_preview
 from sora_det.media.locations import is_address, printable, public_name
 from sora_det.media.pixels import describe
 from sora_det.media.placing import StandIns, why_unplaced
+from sora_det.media.poses import Poses
 from sora_det.media.telemetry import read_telemetry
 from sora_det.media.video import Video
 from sora_det.outputs.journal import digest, stamp
 from sora_det.outputs.results import is_raster
 from sora_det.outputs.results_folder import ResultsFolder
 from sora_det.survey.features import SIDE
-from sora_det.survey.flight import View, survey_views
-from sora_det.survey.pairs import Matcher, open_store
+from sora_det.survey.flight import View, find_sites, survey_views
+from sora_det.survey.pairs import Matcher, Pair, choose_pairs, photos_of
 from sora_det.survey.products import SurveySummary, write_products
 from sora_det.survey.results import SourceBoxes, read_boxes
+from sora_det.survey.store import Store, open_share, open_store
+from sora_det.workflows.prediction.ranks import Share
 
 Location = str | Path
 _FRAMES = "frames"
@@ -52,10 +56,11 @@ def survey(
     every: int = 1,
     stand_ins: StandIns | None = None,
     **detector_options: Any,
-) -> SurveySummary:
+) -> SurveySummary | None:
     """Detect in a flight's photos and videos, merge the boxes into objects on the ground, and write them to `out`.
 
-    Called again, it detects and matches only what is missing.
+    Called again, it detects and matches only what is missing. Under torchrun the processes share that work; the
+    last to finish returns the summary, and the others None.
 
     Args:
         results: Any detector's COCO results, with `file_name`, to use instead of detecting.
@@ -72,32 +77,37 @@ def survey(
             f"--results stands in for detection, so its option `{given[0]}` would do nothing. Leave one out."
         )
     _check(found, errors, results is None, every, stand_ins)
-    boxes: Sequence[SourceBoxes | None]
-    announced: list[str] = []
+    share = Share(folder, found, "survey")
     if results is None:
-        boxes = _detect(
-            found, folder, announced, weights=weights, conf=conf, classes=classes, every=every, **detector_options
-        )
+        options = {"weights": weights, "conf": conf, "classes": classes, "every": every, **detector_options}
+        boxes: _GivenBoxes | _DetectedBoxes = _DetectedBoxes(found, folder, share, options)
     else:
-        boxes = read_boxes(results, found, conf, classes)
-    with folder.claimed(0):
-        failures: list[UserError] = []
+        boxes = _GivenBoxes(read_boxes(results, found, conf, classes))
+
+    def views_of(indices: Iterable[int], failures: list[UserError]) -> list[View]:
         views: list[View] = []
         tracks = 0
-        for source, part in zip(found, boxes, strict=True):
-            if part is not None:
-                views += until_error(_views(source, part, tracks, stand_ins, every, folder, results), failures)
+        for index in indices:
+            if (part := boxes.of(index)) is not None:
+                views += until_error(_views(found[index], part, tracks, stand_ins, every, folder, results), failures)
                 tracks += int(part.tracks.max(initial=0))
+        return views
+
+    with share.working():
+        if share.count == 1:
+            boxes.search()
+        else:
+            videos = [index for index in share.of(range(len(found))) if found[index].is_video]
+            _do_share(share, folder, _photos(found), boxes.search, lambda: views_of(videos, []), stand_ins)
+        if not share.finish():
+            return None
+        announced, failures = boxes.complete(), list[UserError]()
+        views = views_of(range(len(found)), failures)
         errors = list(dict.fromkeys([*errors, *announced, *(printable(str(failure)) for failure in failures)]))
         if not views and errors:
             raise UserError(errors[0] if len(errors) == 1 else f"No source could be read. The first: {errors[0]}")
-        keys = [digest(os.path.realpath(v.path), stamp(v.path), v.camera and stand_ins.fill(v.camera)) for v in views]
         with open_store(folder.state) as store:
-
-            def matcher(members: list[int]) -> Matcher:
-                return Matcher(store, [keys[i] for i in members], lambda n: read_preview(views[members[n]].path, SIDE))
-
-            outcome = survey_views(views, stand_ins, matcher)
+            outcome = survey_views(views, stand_ins, partial(_matcher, store, views, stand_ins))
         title = Path(common_folder([os.path.dirname(os.path.abspath(each.location)) for each in found])).name
         summary = write_products(outcome, folder, title or "survey", errors)
     for error in errors:
@@ -151,27 +161,105 @@ def _is_trackable(source: Source) -> bool:
     return False
 
 
-def _detect(
-    sources: list[Source], folder: ResultsFolder, errors: list[str], **options: Any
-) -> list[SourceBoxes | None]:
-    """None for a photo that cannot be read."""
-    from sora_det.workflows.prediction.detection import detect_sources
+class _GivenBoxes:
+    """Those of `--results`."""
 
-    boxes: list[SourceBoxes | None] = []
-    for result in detect_sources(sources, folder, track=any(map(_is_trackable, sources)), **options):
-        errors += [result.error] if result.error else []
+    def __init__(self, boxes: Sequence[SourceBoxes | None]) -> None:
+        self.of = boxes.__getitem__
+
+    def search(self) -> None:
+        pass
+
+    def complete(self) -> list[str]:
+        return []
+
+
+class _DetectedBoxes:
+    """Those that the detector finds. They are kept in journals, and nothing else is written."""
+
+    def __init__(self, sources: list[Source], folder: ResultsFolder, share: Share, options: dict[str, Any]) -> None:
+        from sora_det.workflows.prediction.detection import prepare_search
+        from sora_det.workflows.prediction.source_files import SourceFiles
+
+        track = any(map(_is_trackable, sources))
+        self._search = prepare_search(sources, folder, track=track, processes=share.count, **options)
+        self._share, self._files = share, SourceFiles(folder, self._search.stills, announce=len(sources) > 1)
+
+    def search(self) -> None:
+        self._search.run(self._share, self._files)
+
+    def complete(self) -> list[str]:
+        """The sources' errors, once all have been searched."""
+        self._search.complete(self._share, self._files)
+        return [result.error for result in self._search.results if result.error]
+
+    def of(self, index: int) -> SourceBoxes | None:
+        """None for a source that cannot be read."""
+        result = self._search.results[index]
         if not result.source.is_video:
             detections = None if result.error else result.detections()
-            boxes.append(None if detections is None else SourceBoxes(detections, *np.full((2, len(detections)), -1)))
-        elif frames := list(result.frames()):
-            detections = concatenate([frame.detections for frame in frames], result.classes)
-            numbers = np.repeat([frame.number for frame in frames], [len(frame.detections) for frame in frames])
-            ids = [frame.track_ids for frame in frames if frame.track_ids is not None]
-            tracks = np.concatenate(ids) if ids else np.full(len(detections), -1)
-            boxes.append(SourceBoxes(detections, numbers, tracks))
-        else:
-            boxes.append(None)
-    return boxes
+            return None if detections is None else SourceBoxes(detections, *np.full((2, len(detections)), -1))
+        if not (frames := list(result.frames())):
+            return None
+        detections = concatenate([frame.detections for frame in frames], result.classes)
+        numbers = np.repeat([frame.number for frame in frames], [len(frame.detections) for frame in frames])
+        ids = [frame.track_ids for frame in frames if frame.track_ids is not None]
+        return SourceBoxes(detections, numbers, np.concatenate(ids) if ids else np.full(len(detections), -1))
+
+
+def _do_share(
+    share: Share,
+    folder: ResultsFolder,
+    photos: list[View],
+    search: Callable[[], None],
+    frames: Callable[[], list[View]],
+    stand_ins: StandIns,
+) -> None:
+    """One process's features, detection and matching. In that order, the others' features are there when needed.
+
+    Which pairs to match follows from the metadata, so all agree on it. A video's `frames` depend on its boxes, and are
+    matched by the process that searched it. The last process matches whatever else turns out to be needed.
+    """
+    with open_share(folder.state, share.rank) as store:
+
+        def first_pairs(views: list[View]) -> Iterator[tuple[Matcher, Poses, list[Pair]]]:
+            for site in find_sites(views, stand_ins):
+                yield (
+                    _matcher(store, views, stand_ins, site.members),
+                    site.poses,
+                    choose_pairs(site.poses, site.terrain),
+                )
+
+        sites = list(first_pairs(photos))
+        for matcher, poses, pairs in sites:
+            needed = set(photos_of(matcher.unmatched(pairs)))
+            matcher.find_features(poses, sorted(needed.intersection(share.runs_of(range(len(poses))))))
+        search()
+        for matcher, poses, pairs in sites:
+            matcher.match(poses, share.runs_of(pairs))
+        for matcher, poses, pairs in first_pairs(frames()):
+            matcher.match(poses, pairs)
+
+
+def _photos(sources: Sequence[Source]) -> list[View]:
+    """Their views, without detections."""
+    views = []
+    for source in sources:
+        if not source.is_video:
+            with suppress(UserError):  # the last process reports it
+                views.append(_photo(source, Detections.empty(())))
+    return views
+
+
+def _photo(source: Source, detections: Detections) -> View:
+    path = source.location
+    return View(source.file_name, Path(path), image_shape(path), read_camera(path), detections)
+
+
+def _matcher(store: Store, views: Sequence[View], stand_ins: StandIns, members: Iterable[int]) -> Matcher:
+    chosen = [views[index] for index in members]
+    keys = [digest(os.path.realpath(v.path), stamp(v.path), v.camera and stand_ins.fill(v.camera)) for v in chosen]
+    return Matcher(store, keys, lambda photo: read_preview(chosen[photo].path, SIDE))
 
 
 def _views(
@@ -198,15 +286,16 @@ def _views(
         if damage:
             raise damage
         return
-    shape, detections = image_shape(source.location), boxes.detections
+    view = _photo(source, boxes.detections)
     if results is not None:
-        _check_fit(detections, shape, source, results)
-        detections = detections if detections.geometry == "point" else one_per_object(detections)
-    yield View(source.file_name, Path(source.location), shape, read_camera(source.location), detections)
+        _check_fit(view.detections, view.shape, source, results)
+        if view.detections.geometry != "point":
+            view = replace(view, detections=one_per_object(view.detections))
+    yield view
 
 
 def _check_fit(detections: Detections, shape: tuple[int, int], source: Source, results: Location) -> None:
-    if (detections.boxes[:, :2] > shape[::-1]).any():
+    if (detections.bounds[:, :2] > shape[::-1]).any():
         raise UserError(
             f"{results}: has a box outside {source.file_name}, which is {shape[1]} x {shape[0]} px. "
             "Give boxes in pixels of the upright photo."

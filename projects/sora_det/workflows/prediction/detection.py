@@ -26,8 +26,10 @@ from sora_det.outputs.summary import Calibrations
 from sora_det.weights.exports import export_file
 from sora_det.weights.spec import weights_path
 from sora_det.workflows.prediction.job import Job
+from sora_det.workflows.prediction.ranks import Share
 from sora_det.workflows.prediction.source_files import SourceFiles
 from sora_det.workflows.prediction.stills import Stills
+from sora_det.workflows.prediction.tiles import rasters_to_split
 from sora_det.workflows.prediction.workload import estimate_passes
 
 if TYPE_CHECKING:
@@ -58,20 +60,32 @@ class Search:
     every: int
     capped: bool
 
-    def run(self, results: Sequence[SourceResult], files: SourceFiles) -> None:
-        """Search what the journals of these results lack. The caller has claimed the folder."""
-        Job(self.detector, self.stills, files, self.track, self.every, self.capped).run(results)
+    def run(self, share: Share, files: SourceFiles) -> None:
+        """Search what the journals lack of this process's sources and tiles. The caller is `Share.working`."""
+        job = self._job(files)
+        split, whole = self._divided(share.count)
+        for result in split:
+            job.search_tiles(result, share)
+        job.run(share.of(whole))
 
+    def complete(self, share: Share, files: SourceFiles) -> None:
+        """The last process's part: merge the rasters that were split, and do what others left. Streams are over."""
+        if share.count > 1:
+            split, whole = self._divided(share.count)
+            due = {result.source for result in (*split, *share.abandoned(whole))}
+            due |= {result.source for result in whole if result.journal.load().end is None}
+            self._job(files).run([each for each in self.results if each.source in due and not each.source.is_stream])
 
-def detect_sources(sources: Sequence[Source], folder: ResultsFolder, **options: Any) -> list[SourceResult]:
-    """Search the sources, going on from any earlier run, and write nothing but journals.
+    def _divided(self, processes: int) -> tuple[list[SourceResult], list[SourceResult]]:
+        """The results whose tiles are shared out, and those that go to one process each."""
+        split = rasters_to_split([result.source for result in self.results], processes)
+        return (
+            [result for result in self.results if result.source in split],
+            [result for result in self.results if result.source not in split],
+        )
 
-    It claims the folder meanwhile. The options are those of `prepare_search`.
-    """
-    search = prepare_search(sources, folder, **options)
-    with folder.claimed(0):
-        search.run(search.results, SourceFiles(folder, search.stills, announce=len(sources) > 1))
-    return search.results
+    def _job(self, files: SourceFiles) -> Job:
+        return Job(self.detector, self.stills, files, self.track, self.every, self.capped)
 
 
 def prepare_search(
@@ -98,7 +112,7 @@ def prepare_search(
     if runtime:
         models = [conversions.for_runtime(file, runtime) for file in files]
     else:
-        passes = estimate_passes(sources, every, conversions.WORTH_CONVERTING * processes) / processes
+        passes = estimate_passes(sources, every, conversions.WORTH_CONVERTING)
         models = [conversions.fastest(file, device, given.get("precision"), passes) for file in files]
     detector = Detector(models, device=device, **{name: given[name] for name in given.keys() - {"device"}})
 

@@ -14,18 +14,23 @@ from sora_det.common.background import in_background, until_error
 from sora_det.common.errors import UserError
 from sora_det.common.progress import progress
 from sora_det.geometry.detections import Detections
+from sora_det.inference.tiling.grid import Window
 from sora_det.inference.tiling.windows import WindowReader
 from sora_det.media.pixels import PixelReader
 from sora_det.outputs.journal import Begin, Part
 from sora_det.outputs.results import SourceResult
+from sora_det.workflows.prediction.ranks import Share
 from sora_det.workflows.prediction.source_files import SourceFiles
 from sora_det.workflows.prediction.stills import Stills
+from sora_det.workflows.prediction.tiles import SavedTiles
 
 if TYPE_CHECKING:
     from sora_det.inference.detector import Detector
     from sora_det.outputs.regions import AreaReader
 
 _WORKERS = min(max((os.cpu_count() or 1) // 2, 1), 6)
+_RUNS_OF_TILES = 4
+"""A process takes so many runs of a raster's tiles. More even out its empty parts; fewer decode less of it twice."""
 _log = logging.getLogger("sora_det")
 
 
@@ -84,13 +89,34 @@ class Job:
 
                 search_video(self.detector, result, self.files, track=self.track, every=self.every)
 
+    def search_tiles(self, result: SourceResult, share: Share) -> None:
+        """Save this process's tiles of a raster, for `run` to merge. That also reports what cannot be read."""
+        result.journal.load()
+        if result.searched:
+            return
+        tiles, bar = SavedTiles(result), progress(None, result.source.file_name, unit="tile")
+
+        def choose(windows: list[Window]) -> list[Window]:
+            missing = [window for window in share.runs_of(windows, _RUNS_OF_TILES) if tiles.get(window) is None]
+            bar.total = len(missing)
+            return missing
+
+        def searched() -> Iterator[tuple[Window, Detections]]:
+            reader = self._opened(result).searched
+            yield from self.detector.search_windows(reader, choose, result.journal.count)
+
+        with bar:
+            for window, detections in until_error(searched(), []):
+                tiles.put(window, detections)
+                bar.update()
+
     def _detect_small(self, results: Sequence[SourceResult], large: list[_Opened]) -> Generator[_Opened, None, None]:
-        """Rasters too large to read at once are put in `large` instead."""
+        """Rasters that are too large to read at once, or have saved tiles, are put in `large` instead."""
         waiting: deque[_Opened] = deque()
 
         def readers() -> Iterator[WindowReader]:
             for opened in filter(None, in_background(self._open, results, _WORKERS)):
-                if opened.reader.small:
+                if opened.reader.small and not SavedTiles(opened.result).folder.exists():
                     waiting.append(opened)
                     yield opened.searched
                 else:
@@ -100,16 +126,19 @@ class Job:
             waiting[0].result.journal.add(waiting[0].part(detections))
             yield waiting.popleft()
 
+    def _opened(self, result: SourceResult) -> _Opened:
+        reader = self.stills.open(result.source)
+        return _Opened(result, reader, self.stills.area.reader(reader) if self.stills.area else None)
+
     def _open(self, result: SourceResult) -> _Opened | None:
         try:
-            reader = self.stills.open(result.source)
-            in_area = self.stills.area.reader(reader) if self.stills.area else None
+            opened = self._opened(result)
         except UserError as error:
             self.files.end(result, False, error)
             return None
         if result.journal.begin is None:
-            result.journal.add(Begin.of(result.source, reader.shape))
-        return _Opened(result, reader, in_area)
+            result.journal.add(Begin.of(result.source, opened.reader.shape))
+        return opened
 
     def _detect_large(self, opened: _Opened) -> None:
         errors: list[UserError] = []
@@ -118,18 +147,20 @@ class Job:
         if errors:
             self.files.end(opened.result, False, errors[0])
         else:
+            SavedTiles(opened.result).remove()
             self._finish(opened)
 
     def _parts(self, opened: _Opened) -> Iterator[Part]:
         journal, name = opened.result.journal, opened.result.source.file_name
-        if self.capped:
-            yield opened.part(self.detector(opened.searched))
+        detector = self.detector.with_windows(SavedTiles(opened.result).get)
+        if self.capped or opened.reader.small:
+            yield opened.part(detector(opened.searched))
             return
         if journal.count:
             _log.info("%s: going on after band %d of %d.", name, journal.count, journal.bands)
         with progress(None, name, unit="band") as bar:
             bar.n = bar.last_print_n = bar.initial = journal.count
-            for band in self.detector.scan(opened.searched, journal.count):
+            for band in detector.scan(opened.searched, journal.count):
                 part = opened.part(band.found)
                 part.bands = bar.total = band.total
                 yield part
