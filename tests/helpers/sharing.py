@@ -3,7 +3,6 @@
 import time
 
 from helpers.predict_cases import SquareFinder
-from sora_det.deploy import conversions
 from sora_det.inference import detector
 from sora_det.survey import pairs
 
@@ -20,7 +19,6 @@ def find_squares(searches=None, *actions):
 
     finder._find = find_after_actions
     detector.open_runtimes = lambda *_, **__: [finder]
-    conversions.fastest = lambda file, *_: file
 
 
 def in_matching(matches, action):

@@ -30,7 +30,6 @@ from sora_det.workflows.prediction.ranks import Share
 from sora_det.workflows.prediction.source_files import SourceFiles
 from sora_det.workflows.prediction.stills import Stills
 from sora_det.workflows.prediction.tiles import rasters_to_split
-from sora_det.workflows.prediction.workload import estimate_passes
 
 if TYPE_CHECKING:
     from sora_det.inference.detector import Detector
@@ -40,7 +39,7 @@ Location = str | Path
 
 _RULES = 2
 """Goes up when the same weights and options come to give other detections, so that older journals are not reused."""
-_AS_IN_VALIDATION = {"batch", "classes", "device", "gsd", "precision", "runtime", "value_range"}
+_AS_IN_VALIDATION = {"batch", "classes", "device", "gsd", "precision", "runtime", "skip", "value_range"}
 """The options of `Detector` under which the errors of counts in validation still apply."""
 
 
@@ -100,7 +99,7 @@ def prepare_search(
     processes: int = 1,
     **detector_options: Any,
 ) -> Search:
-    """Load the weights, converted for the `runtime` or for a faster one where that pays. Nothing is written."""
+    """Load the weights, converted for the `runtime`. Nothing is written."""
     from sora_det.inference.detector import Detector
 
     files = [weights_path(each) for each in ([weights] if isinstance(weights, Location) else weights or ["bundled"])]
@@ -109,11 +108,7 @@ def prepare_search(
     runtime, device = given.get("runtime"), given.get("device")
     if processes > 1 and device in (None, "cuda") and all(uses_gpu(file, runtime) for file in files):
         device = _own_gpu() or device
-    if runtime:
-        models = [conversions.for_runtime(file, runtime) for file in files]
-    else:
-        passes = estimate_passes(sources, every, conversions.WORTH_CONVERTING)
-        models = [conversions.fastest(file, device, given.get("precision"), passes) for file in files]
+    models = [conversions.for_runtime(file, runtime) for file in files]
     detector = Detector(models, device=device, **{name: given[name] for name in given.keys() - {"device"}})
 
     named = given | {"classifier": _content_hash(given["classifier"])} if "classifier" in given else given
