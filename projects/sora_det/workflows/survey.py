@@ -18,6 +18,7 @@ from sora_det.common.errors import UserError
 from sora_det.common.files import common_folder
 from sora_det.geometry.detections import Detections, concatenate
 from sora_det.inference.exclusive import one_per_object
+from sora_det.inference.execution import Execution
 from sora_det.inference.sources import Source, find_sources
 from sora_det.inference.tracking import check_tracker, most_every
 from sora_det.media.camera import read_camera
@@ -109,7 +110,7 @@ def survey(
         with open_store(folder.state) as store:
             outcome = survey_views(views, stand_ins, partial(_matcher, store, views, stand_ins))
         title = Path(common_folder([os.path.dirname(os.path.abspath(each.location)) for each in found])).name
-        summary = write_products(outcome, folder, title or "survey", errors)
+        summary = write_products(outcome, folder, title or "survey", errors, boxes.executions)
     for error in errors:
         if error not in announced or len(found) == 1:
             _log.error("%s", error)
@@ -166,6 +167,7 @@ class _GivenBoxes:
 
     def __init__(self, boxes: Sequence[SourceBoxes | None]) -> None:
         self.of = boxes.__getitem__
+        self.executions: Sequence[Execution] = ()
 
     def search(self) -> None:
         pass
@@ -183,6 +185,7 @@ class _DetectedBoxes:
 
         track = any(map(_is_trackable, sources))
         self._search = prepare_search(sources, folder, track=track, processes=share.count, **options)
+        self.executions = self._search.detector.executions
         self._share, self._files = share, SourceFiles(folder, self._search.stills, announce=len(sources) > 1)
 
     def search(self) -> None:
