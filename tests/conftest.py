@@ -43,8 +43,7 @@ def hear_warnings(caplog):
 def finder(monkeypatch):
     """Every `Detector` finds squares."""
     runtime = SquareFinder()
-    monkeypatch.setattr("sora_det.inference.detector.open_runtimes", lambda *_: [runtime])
-    monkeypatch.setattr("sora_det.deploy.conversions.fastest", lambda file, *_: file)
+    monkeypatch.setattr("sora_det.inference.detector.open_runtimes", lambda *_, **__: [runtime])
     return runtime
 
 

@@ -250,7 +250,7 @@ def test_ranks_share_the_files_and_only_the_last_one_reports(photos, tmp_path, o
 def test_ranks_take_a_gpu_each(photos, out, finder, monkeypatch):
     devices = []
     monkeypatch.setattr(
-        "sora_det.inference.detector.open_runtimes", lambda *given: devices.append(given[1]) or [finder]
+        "sora_det.inference.detector.open_runtimes", lambda *given, **_: devices.append(given[1]) or [finder]
     )
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     for name, value in {"RANK": "3", "LOCAL_RANK": "1", "WORLD_SIZE": "4"}.items():
