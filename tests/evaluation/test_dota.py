@@ -172,7 +172,7 @@ def test_results_that_are_moved_forget_their_quadrilaterals(tmp_path):
     "text",
     [
         f"\ufeff{ROW}\r\n\r\n{ROW} \r\n",
-        f"{ROW}\r{ROW}\r",
+        f"{ROW},\r{ROW}\r",
         f"  {ROW}\n{ROW}".replace(" ", "\t"),
         f"{ROW}\n{ROW}".replace("0000 ", "0000.jpg "),
     ],
@@ -214,19 +214,21 @@ def test_two_files_for_a_class_are_refused_and_a_missing_one_is_reported(tmp_pat
     (tmp_path / "Task1_bus.txt").write_text(ROW)
     read_results(tmp_path, one_ship())
     assert "car: no Task1 file" in caplog.text
-    write_task1(tmp_path / "older", [])
+    read_results(write_task1(tmp_path / "older", []), one_ship())
+    assert "files are empty" in caplog.text
     with pytest.raises(UserError, match="for one class"):
         read_results(tmp_path, one_ship())
 
 
 def test_coco_polygons_may_be_pairs_and_need_no_bbox(tmp_path):
     def read(*shapes):
-        records = [{"file_name": "0000.jpg", "category_name": "car", "score": 0.9, **shape} for shape in shapes]
+        records = [{"file_name": "0000.jpg", "category_name": " car ", "score": 0.9, **shape} for shape in shapes]
         (tmp_path / "results.json").write_text(json.dumps(records))
         return read_results(tmp_path / "results.json", one_ship())[0]
 
     found = read({"polygon": turned(*SHIP).tolist()}, {"bbox": [10, 20, 30, 8]})
     assert found.boxes == pytest.approx(np.array([[100, 100, 90, 12, np.pi / 4], [25, 24, 30, 8, 0]]))
+    assert found.names == ["car", "car"]
     with pytest.raises(UserError, match="four corners"):
         read({"polygon": [1, 2, 3, 4, 5, 6]})
     with pytest.raises(UserError, match="neither `bbox` nor `polygon`"):

@@ -72,6 +72,7 @@ def play_oriented(out, seen):
     def corners(path, format, kind):
         dataset = datumaro.Dataset.import_from(str(out / path), format)
         shapes = [each for item in dataset for each in item.annotations if each.type.name == kind]
+        shapes.sort(key=lambda each: each.id if kind == "polygon" else 0)  # COCO's come in any order
         return dataset, [each.points if kind == "polygon" else each.as_polygon() for each in shapes]
 
     dataset, seen["cvat"] = corners("cvat/annotations.xml", "cvat", "rotated_bbox")

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from sora_det.geometry import oriented
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.polygons import area
 
 _ORDERS = np.array([[0, 1, 3, 2], [0, 2, 1, 3]])
+_ROUNDING = 1e-3  # of an area
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,15 @@ class QuadrilateralDetections(Detections):
 def with_quadrilaterals(detections: Detections, polygons: np.ndarray) -> Detections:
     """Oriented `detections` with the `(N, 4, 2)` corners that they were fitted to."""
     return QuadrilateralDetections(**vars(detections), given=(detections.boxes, uncrossed(polygons)))
+
+
+def least_rectangles(polygons: np.ndarray) -> np.ndarray:
+    """`oriented.from_polygons`, sooner for `(N, 4, 2)` corners of which most are rectangles but for rounding."""
+    x, y = (polygons[:, 1] - polygons[:, 0]).T
+    rows = oriented.canonical(oriented.enclosing(polygons, np.arctan2(y, x)))
+    others = oriented.area(rows) > (1 + _ROUNDING) * area(polygons)
+    rows[others] = oriented.from_polygons(polygons[others])
+    return rows
 
 
 def uncrossed(polygons: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -24,9 +25,13 @@ class _Index:
     def __init__(self, split: Split) -> None:
         self.split = split
         self.ids = {str(image_id): image for image, image_id in enumerate(split.image_ids)}
-        self.stems = defaultdict(list)
-        for image, path in enumerate(split.paths):
-            self.stems[_stem_key(Path(path).stem)].append(image)
+
+    @cached_property
+    def stems(self) -> dict[str, list[int]]:
+        stems = defaultdict(list)
+        for image, path in enumerate(self.split.paths):
+            stems[_stem_key(Path(path).stem)].append(image)
+        return stems
 
     def by_stem(self, stem: str, file_name: str = "", image_id: object = None) -> int:
         """Where the stem fits several images, the rest of the file's name decides, and then the id."""
@@ -99,7 +104,7 @@ def find_stems(source: Path, split: Split, stems: Sequence[str]) -> np.ndarray:
     images = [find(stem) for stem in stems]
     by_image = {image: stem for stem, image in zip(stems, images, strict=True)}
     for stem, image in zip(stems, images, strict=True):
-        if image != ABSENT and PurePosixPath(stem).parent != PurePosixPath(by_image[image]).parent:
+        if image != ABSENT and stem.rpartition("/")[0] != by_image[image].rpartition("/")[0]:
             raise UserError(
                 f"{source}: the results for {stem!r} and {by_image[image]!r} both fit {split.paths[image]}. "
                 "Keep only those of this data's images."

@@ -23,13 +23,12 @@ from sora_det.datasets.readers import text, visdrone
 from sora_det.datasets.readers.layout import check_box_counts, check_class_count, warn_about
 from sora_det.evaluation import task1
 from sora_det.evaluation.columns import group_order
-from sora_det.evaluation.quadrilaterals import with_quadrilaterals
+from sora_det.evaluation.quadrilaterals import least_rectangles, with_quadrilaterals
 from sora_det.evaluation.result_checks import BY_NAME, ResultCheck
 from sora_det.evaluation.result_images import ABSENT, find_images, find_stems, images_by_stem, pair_files
 from sora_det.geometry.boxes import from_xywh
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.kinds import GEOMETRIES, GeometryName
-from sora_det.geometry.oriented import from_polygons
 
 _NUMBERED_FORMATS = ("coco", "yolo", "visdrone", "visdrone-vid", "seadronessee")
 _UNSCORED_IDS = {"visdrone": {n: visdrone.CATEGORIES[n] for n in (0, 11)}, "seadronessee": {0: "ignored"}}
@@ -65,6 +64,8 @@ def read_coco_rows(path: Path, split: Split) -> tuple[Detections, np.ndarray, li
 
 def _read_coco(path: Path, split: Split) -> tuple[Detections, np.ndarray, list[_Result], np.ndarray | None]:
     results = _parse_json(path)
+    for each in results:
+        each.category_name = each.category_name and each.category_name.strip()
     boxes, polygons = _coco_shapes(path, results)
     keys = [(each.image_id, each.file_name) for each in results]
     images = find_images(path, split, keys)
@@ -103,7 +104,7 @@ def _coco_shapes(path: Path, results: Sequence[_Result]) -> tuple[np.ndarray, np
         raise UserError(f"{path}: a `polygon` is not x and y of four corners. Write each as eight numbers.") from error
     polygons[outlined] = corners.reshape(-1, 4, 2)
     _refuse_fractions(path, polygons, "polygon")
-    return from_polygons(polygons), polygons
+    return least_rectangles(polygons), polygons
 
 
 def _refuse_fractions(path: Path, shapes: np.ndarray, name: str) -> None:
@@ -204,6 +205,7 @@ def _read_task1(
             tables.append(task1.read_rows(name, stream, stems, total))
         total += len(tables[-1])
     rows = np.concatenate(tables)
+    warn_about([] if total else [str(source)], "its Task1 files are empty, so nothing detected")
     images, polygons = (
         find_stems(source, split, list(stems))[rows[:, 0].astype(np.int64)],
         rows[:, 2:].reshape(-1, 4, 2),
@@ -220,7 +222,7 @@ def _read_task1(
     absent = set(split.labels[split.kinds == Kind.OBJECT].tolist()) - {NO_CLASS, *places}
     warn_about([split.classes[n] for n in sorted(absent)], "no Task1 file, so nothing detected")
     labels = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-    detections = Detections(from_polygons(polygons), rows[:, 1], labels, classes, "oriented")
+    detections = Detections(least_rectangles(polygons), rows[:, 1], labels, classes, "oriented")
     ResultCheck(source, split, detections).check(images, image_ids=False, category_ids=False)
     return _by_image(detections, images, len(split), polygons)
 

@@ -65,6 +65,7 @@ class _Extra(msgspec.Struct):
     precision: str | None = None
     runtime: str | None = None
     int8: bool = False
+    skipping: bool = False
     oriented: bool = False
     weights: str | None = None
 
@@ -232,6 +233,7 @@ def _options(extra: _Extra, protocol: str) -> str:
         extra.classifier and "classifier",
         extra.runtime or (exported and "exported"),
         "INT8" if extra.int8 else extra.precision,
+        extra.skipping and "skipping",
     )
     return ", ".join(option for option in options if option)
 

@@ -67,7 +67,7 @@ def read_rows(name: str, file: IO[bytes], stems: dict[str, int], earlier: int) -
     """
     tables, first = [np.zeros((0, 1 + _NUMBERS))], 1
     for lines in _blocks(name, file):
-        if rows := [row for line in lines if (row := line.strip())]:
+        if rows := [row for line in lines if (row := line.strip().rstrip(", \t"))]:
             if (parsed := _parse(rows)) is None:
                 raise _first_fault(name, lines, first)
             images = [stems.setdefault(stem, len(stems)) for stem in parsed[0]]
@@ -107,7 +107,7 @@ def _parse(rows: list[str]) -> tuple[list[str], np.ndarray] | None:
 
 
 def _first_fault(name: str, lines: list[str], first: int) -> UserError:
-    rows = [(number, row) for number, line in enumerate(lines, first) if (row := line.strip())]
+    rows = [(number, row) for number, line in enumerate(lines, first) if (row := line.strip().rstrip(", \t"))]
     while len(rows) > 1:
         half = rows[: len(rows) // 2]
         rows = rows[len(half) :] if _parse([row for _, row in half]) else half

@@ -10,6 +10,7 @@ import msgspec
 
 from sora_det.common.names import aligned, one_line
 from sora_det.evaluation.intervals import COVERAGE, Calibration, count_interval
+from sora_det.inference.execution import Execution
 from sora_det.media.camera import Position
 from sora_det.media.locations import public_name
 from sora_det.outputs.journal import StoredScale
@@ -76,6 +77,7 @@ class Summary(msgspec.Struct):
         errors: one message for each source that could not be found, read or written as asked.
         intervals: by class, the least and most objects that its count stands for, where validation tells.
         label_next: the images most worth labelling, by falling `doubt`.
+        executions: how each network ran, and why.
         skipped: the share of all the network's input that was skipped as empty.
     """
 
@@ -86,6 +88,7 @@ class Summary(msgspec.Struct):
     intervals: dict[str, tuple[int, int]] = {}
     zones: list[ZoneSummary] = []
     label_next: list[str] = []
+    executions: list[Execution] = []
     skipped: float = 0.0
 
     @classmethod
@@ -95,6 +98,7 @@ class Summary(msgspec.Struct):
         problems: list[str],
         calibrations: Calibrations,
         zones: Sequence[ZoneSummary] = (),
+        executions: Sequence[Execution] = (),
     ) -> Summary:
         counts = _total(each.counts for each in sources)
         tracked = [each.distinct for each in sources if each.distinct is not None]
@@ -108,6 +112,7 @@ class Summary(msgspec.Struct):
             intervals={name: interval for name, interval in intervals.items() if interval},
             zones=list(zones),
             label_next=[each.source for each in doubtful[:_RANKED]],
+            executions=list(executions),
             skipped=_skipped_share(sources),
         )
 
@@ -155,6 +160,7 @@ class Summary(msgspec.Struct):
         lines += _more(sum(len(names) for _, names in groups[_PRINTED_SCALES:]), "sources at other scales")
         if self.skipped:
             lines.append(f"Skipped as empty: {self.skipped:.0%} of the area. --no-skip searches all of it.")
+        lines += [f"Ran {each}" for each in dict.fromkeys(self.executions)]
         if unplaced := [each.unplaced for each in self.sources if each.unplaced and each.unplaced != each.error]:
             lines.append(f"No ground positions for {len(unplaced):,} source(s). {unplaced[0]}")
         if len(self.label_next) > 1:

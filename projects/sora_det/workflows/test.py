@@ -149,7 +149,10 @@ def write_test_outputs(
         run = {"size": detector.size, "latency_ms": latency, "device": str(detector.device), "command": command}
         views = {"tile": options.get("tile") or "auto", "tta": bool(options.get("tta")), "weights": str(path)}
         views |= {key: str(options[key]) for key in ("precision", "classifier") if options.get(key)}
-        int8 = any(isinstance(member, Export) and member.details.int8 for member in members)
+        facts["Ran"] = "; ".join(map(str, dict.fromkeys(detector.executions)))
+        logger.info("Ran %s.", facts["Ran"])
+        int8 = any(each.precision == "int8" for each in detector.executions)
+        views["skipping"] = any(each.skipping for each in detector.executions)
         views |= {"members": len(members), "runtime": options.get("runtime"), "int8": int8}
         written.append(write_record(folder, name, split, detections, scores, {**extra, **run, **views}))
     shown = detections if scores else _above(list(map(one_per_object, detections)), thresholds)
