@@ -24,7 +24,7 @@ _FIRST_CHUNK = 256
 _CHUNK_PAIRS = 6000
 _CROWDED = 5
 """With more kept neighbours than this for each box, the nearest are tried first."""
-_PAIRS_AT_ONCE, _OVERLAPS_AT_ONCE = 1 << 14, 1 << 12
+_PAIRS_AT_ONCE, _OVERLAPS_AT_ONCE = 1 << 13, 1 << 12
 _FLOAT32_ERROR = 1e-5
 """Of a shared area, as a share of the squared sum of both boxes' half sides. It is a hundred times the worst seen."""
 _FEW_PAIRS = 3000
@@ -47,7 +47,7 @@ class OrientedSearch:
 
     def __init__(self, rows: np.ndarray, labels: np.ndarray, min_iou: float) -> None:
         self._rows, self._labels, self._min_iou = rows.astype(np.float64), labels.astype(np.int64), min_iou
-        self._x, self._y, width, height, angle = np.ascontiguousarray(self._rows.T)
+        self._x, self._y, width, height, angle = np.ascontiguousarray(oriented.canonical(self._rows).T)
         self._along, self._across = np.maximum(width, 0) / 2, np.maximum(height, 0) / 2
         self._cos, self._sin = np.cos(angle), np.sin(angle)
         self._zoom = (1 / max(min_iou, 1e-9) - 1) * _SLACK
@@ -132,7 +132,7 @@ class OrientedSearch:
         return close
 
     def _neighbours(self, queries: np.ndarray, others: np.ndarray, zoom: float) -> _Neighbours:
-        """Those of `others` whose centre lies near enough to touch a query, and in its bounds scaled by `zoom`.
+        """Those of `others` whose centre lies near enough to touch a query, and about within it scaled by `zoom`.
 
         Sorted by label, horizontal strip and x, they are a few ranges for each query.
         """
@@ -144,18 +144,25 @@ class OrientedSearch:
         query_x, query_y, extents = self._x[queries] - left, self._y[queries] - top, self._extents.take(queries, 1)
         reach_x, reach_y = np.minimum(extents * zoom, extents + self._greatest)
         # Narrow strips hold fewer needless neighbours, and wide ones need fewer searches.
-        is_dense = len(others) * reach_x.mean() * reach_y.mean() > _CROWDED * width * height
-        pitch = max(reach_y.mean() * (1 if is_dense else 2), height / _MAX_STRIPS, 1e-9)
+        expected = 4 * len(others) * reach_x.mean() * reach_y.mean() / max(width * height, 1e-9)
+        pitch = max(2 * reach_y.mean() / np.clip(np.sqrt(expected) / 3, 1, 10), height / _MAX_STRIPS, 1e-9)
         strips = int(height / pitch) + 1
         keys = (self._labels[others] * strips + ((y - top) / pitch).astype(np.int64)) * (width + 2) + (x - left)
         order = np.argsort(keys)
         keys = keys[order]
         upper, lower = (((query_y + side * reach_y) / pitch).clip(0, strips - 1).astype(np.int64) for side in (-1, 1))
         owners, steps = expand_ranges(np.maximum(lower - upper + 1, 0))
-        origins = ((self._labels[queries] * strips + upper)[owners] + steps) * (width + 2)
-        starts = np.searchsorted(keys, origins + (query_x - reach_x).clip(0, width)[owners])
-        stops = np.searchsorted(keys, origins + (query_x + reach_x).clip(0, width)[owners], "right")
-        return _Neighbours(queries[owners], starts, np.maximum(stops - starts, 0), others[order], zoom)
+        strip, queries, query_x, reach_x = upper[owners] + steps, queries[owners], query_x[owners], reach_x[owners]
+        # A slanting query crosses only a short stretch of each strip.
+        cos, sin = self._cos[queries], self._sin[queries]
+        sin = np.copysign(np.maximum(np.abs(sin), 1e-6), sin)
+        middle = query_x + ((strip + 0.5) * pitch - query_y[owners]) * cos / sin
+        across = np.minimum(self._across[queries] * zoom, self._across[queries] + np.hypot(*self._greatest))
+        stretch = (across + pitch / 2 * np.abs(cos) + 2e-6 * reach_x) / np.abs(sin)
+        origins = (self._labels[queries] * strips + strip) * (width + 2)
+        starts = np.searchsorted(keys, origins + np.maximum(query_x - reach_x, middle - stretch).clip(0, width))
+        stops = np.searchsorted(keys, origins + np.minimum(query_x + reach_x, middle + stretch).clip(0, width), "right")
+        return _Neighbours(queries, starts, np.maximum(stops - starts, 0), others[order], zoom)
 
     def _possible(self, neighbours: _Neighbours) -> Pairs:
         """The pairs of a query and a later neighbour that bounds on their IoU do not rule out."""
