@@ -21,6 +21,7 @@ from sora_det.common.errors import UserError
 from sora_det.inference.runtimes.int8_maps import ACTIVATIONS, Deferred, Grid, Int8Map, Part, joined_codes, parts_of
 from sora_det.inference.runtimes.onednn import PackedConv, PackedWeight, has_kernels
 from sora_det.models.detectors.network import Network
+from sora_det.models.layers import Conv
 from sora_det.weights.quantisation import INT8_PREFIX
 
 WEIGHT_LEVELS = 63
@@ -81,26 +82,29 @@ class Calibration:
 class Int8Conv(nn.Module):
     """A fused `nn.Conv2d` that takes and gives an `Int8Map`. It computes in float if the calibration leaves it out."""
 
-    def __init__(self, conv: nn.Conv2d, name: str, calibration: Calibration) -> None:
+    def __init__(self, conv: nn.Conv2d, name: str, calibration: Calibration, activation: str = "none") -> None:
         super().__init__()
-        self.conv, self.origin, self.grids = conv, name, calibration
+        self.conv, self.origin, self.grids, self._activation = conv, name, calibration, activation
         self._mean = calibration.means.get(name)
-        self._geometry = list(zip(conv.kernel_size, conv.stride, conv.padding, conv.dilation, strict=True))
         self._worth_rounding = conv.weight.numel() / conv.in_channels / math.prod(conv.stride) >= _MIN_WORK
         self._kernels: dict[object, Any] = {}
+        self._shapes: dict[torch.Size, torch.Size] = {}
 
     def forward(self, x: Any) -> Deferred:
         self.grids.observe(self.origin, x)
-        sides = (
-            (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1  # type: ignore[operator]
-            for length, (kernel, stride, padding, dilation) in zip(x.shape[2:], self._geometry, strict=True)
-        )
-        return Deferred(partial(self._evaluate, x), (x.shape[0], self.conv.out_channels, *sides), self.origin, self)
+        if (shape := self._shapes.get(x.shape)) is None:
+            conv = self.conv
+            geometry = zip(x.shape[2:], conv.kernel_size, conv.stride, conv.padding, conv.dilation, strict=True)
+            sides = ((n + 2 * pad - gap * (side - 1) - 1) // step + 1 for n, side, step, pad, gap in geometry)
+            shape = self._shapes[x.shape] = torch.Size((x.shape[0], conv.out_channels, *sides))
+        return Deferred(partial(self._evaluate, x), shape, self.origin, self, self._activation)
+
+    __call__ = forward  # a pass calls some 200 of these, and none has hooks
 
     def _evaluate(self, x: Any, activation: str, grid: Grid | None) -> np.ndarray | Tensor:
         if self._mean is None or not (parts := parts_of(x) or self._rounded(x)):
             return self._in_float(x.float().contiguous(memory_format=torch.channels_last), activation)
-        key = tuple((part.codes.shape[3], part.grid) for part in parts)
+        key = tuple([(codes.shape[3], grid) for codes, grid in parts])
         if key not in self._kernels:
             self._kernels[key] = _Kernel(self.conv, key, self._mean)
         return self._kernels[key](parts, activation, grid)
@@ -133,8 +137,9 @@ class _Kernel:
         shift = ((exact - sums) * per_filter(mean.numpy() / steps) - sums * per_filter(zeros)).sum(1)
         bias = torch.from_numpy(shift.astype(np.float32)) + (0 if conv.bias is None else conv.bias)
         # oneDNN pads with code 0, and is a sixth slower if it is told of another. Copying the input costs less.
-        self._fill = zeros.round().clip(0, 255).astype(np.uint8)
-        self._padding, inner = (conv.padding, (0, 0)) if self._fill.any() else ((0, 0), conv.padding)
+        fill = zeros.round().clip(0, 255).astype(np.uint8)
+        self._fill = fill if np.ptp(fill) else fill[0]
+        self._padding, inner = (conv.padding, (0, 0)) if fill.any() else ((0, 0), conv.padding)
         geometry = (conv.stride, inner, conv.dilation, conv.groups)
         prepack = torch.ops.onednn.qconv_prepack.default
         self._weight = PackedWeight(partial(prepack, codes.to(torch.int8).contiguous(), scales, 1.0, 0, *geometry))
@@ -166,7 +171,11 @@ def convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
 def quantise_layers(network: nn.Module, calibration: Calibration) -> None:
     """Swap the convolutions of a fused float32 network on the CPU for `Int8Conv`."""
     for name, conv in convolutions(network).items():
-        network.set_submodule(name, Int8Conv(conv, name, calibration))
+        place = name.rpartition(".")[0]
+        if type(layer := network.get_submodule(place)) is Conv and place and isinstance(layer.bn, nn.Identity):
+            network.set_submodule(place, Int8Conv(conv, name, calibration, "swish" if layer.act else "none"))
+        else:
+            network.set_submodule(name, Int8Conv(conv, name, calibration))
     if isinstance(network, Network) and type(network).normalise is Network.normalise:
         network.normalise = _Pixels(network, calibration)  # type: ignore[method-assign]
 

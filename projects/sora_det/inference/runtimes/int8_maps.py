@@ -135,24 +135,24 @@ class Deferred(Int8Map):
     By then the activation that follows is known, and whether codes or floats are wanted, so one kernel does it all.
     """
 
-    def __init__(self, evaluate: Evaluate, shape: Sequence[int], name: str, source: Any) -> None:
+    def __init__(self, evaluate: Evaluate, shape: torch.Size, name: str, source: Any, activation: str = "none") -> None:
         """`source` gives the `origin` and the `grids`."""
         self._evaluate: Evaluate | None = evaluate
         self._parts = None
         self._values: Tensor | None = None
-        self._name, self._activation = name, "none"
-        self.shape, self.origin, self.grids = torch.Size(shape), source.origin, source.grids
+        self._name, self._activation = name, activation
+        self.shape, self.origin, self.grids = shape, source.origin, source.grids
 
     def activated(self, activation: str, in_place: bool) -> Deferred | None:
         """None if it is too late for that."""
         if self._evaluate is None or self._activation != "none":
             return None
         result = self if in_place else copy.copy(self)
-        result._name, result._activation = f"{self._name}.{activation}", activation
+        result._activation = activation
         return result
 
     def parts(self) -> Sequence[Part] | None:
-        if self._parts is None and (grid := self.grids.grid(self._name, self.float)):
+        if self._parts is None and (grid := self.grids.grid(f"{self._name}.{self._activation}", self.float)):
             result = self._take(grid) if self._values is None else self._values
             self._parts = [Part(result, grid) if isinstance(result, np.ndarray) else Part.of(result, grid)]
         return self._parts
@@ -193,12 +193,13 @@ def joined_codes(parts: Sequence[Part], padding: Sequence[int] = (0, 0), fill: A
     if len(parts) == 1 and not any(padding):
         return np.ascontiguousarray(parts[0].codes)
     (batch, height, width, _), (top, left) = parts[0].codes.shape, padding
-    spans = list(_spans(parts))
-    joined = np.empty((batch, height + 2 * top, width + 2 * left, spans[-1][1]), np.uint8)
+    channels = sum([codes.shape[3] for codes, _ in parts])
+    joined, start = np.empty((batch, height + 2 * top, width + 2 * left, channels), np.uint8), 0
     if top or left:
         joined[:, :top] = joined[:, top + height :] = joined[:, :, :left] = joined[:, :, left + width :] = fill
-    for (codes, _), (start, stop) in zip(parts, spans, strict=True):
-        joined[:, top : top + height, left : left + width, start:stop] = codes
+    for codes, _ in parts:
+        joined[:, top : top + height, left : left + width, start : start + codes.shape[3]] = codes
+        start += codes.shape[3]
     return joined
 
 
@@ -226,9 +227,11 @@ def _add(a: Int8Map, b: Int8Map, activation: str, grid: Grid | None) -> np.ndarr
     if not (first and second and grid and (activation == "none" or (activation == "relu" and grid.zero == 0))):
         total = a.float() + b.float()
         return total if activation == "none" else ACTIVATIONS[activation](total, inplace=True)
+    if len(first) + len(second) > 2:
+        spans = list(pairwise(sorted({0, *(stop for parts in (first, second) for _, stop in _spans(parts))})))
+        first, second = ([_cut(parts, *span)[0] for span in spans] for parts in (first, second))
     sums = []
-    for start, stop in pairwise(sorted({0, *(stop for parts in (first, second) for _, stop in _spans(parts))})):
-        [x], [y] = _cut(first, start, stop), _cut(second, start, stop)
+    for x, y in zip(first, second, strict=True):
         gains = x.grid.step / grid.step, y.grid.step / grid.step
         offset = grid.zero - gains[0] * x.grid.zero - gains[1] * y.grid.zero
         rows = cv2.addWeighted(x.codes.reshape(1, -1), gains[0], y.codes.reshape(1, -1), gains[1], offset)
