@@ -1,4 +1,4 @@
-"""Weights converted for another runtime behind the scenes, and kept in the cache. A hit imports no torch."""
+"""Weights converted for the runtime that a user names, and kept in the cache. A hit imports no torch."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import contextlib
 import hashlib
 import logging
 import os
-import platform
 import shutil
 from dataclasses import replace
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from sora_det import __version__
@@ -27,8 +24,6 @@ from sora_det.weights.spec import weights_path
 
 logger = logging.getLogger("sora_det")
 
-WORTH_CONVERTING = 4000
-"""Passes of a 640 px frame after which OpenVINO has repaid the seconds that converting takes."""
 KEPT_CONVERSIONS = 8
 
 
@@ -39,29 +34,6 @@ def for_runtime(file: str | Path, runtime: str | None) -> str | Path | Export:
         return file
     path = weights_path(file)
     return _cached(path, target) or _convert(path, target)
-
-
-def fastest(file: str | Path, device: str | None, precision: str | None, passes: float) -> str | Path | Export:
-    """`file` converted for OpenVINO where that finishes a job of so many passes sooner; else `file` itself."""
-    if export_file(file) or precision not in (None, "float32") or not _openvino_is_faster(device):
-        return file
-    path = weights_path(file)
-    try:
-        return _cached(path, "openvino") or (_convert(path, "openvino") if passes >= WORTH_CONVERTING else file)
-    except (UserError, RuntimeError) as error:  # PyTorch runs what cannot be traced, and reports a bad file
-        logger.debug("OpenVINO is not used: %s", error)
-        return file
-
-
-def _openvino_is_faster(device: str | None) -> bool:
-    """On x86 processors, where it was measured, and never instead of a GPU."""
-    if not (platform.machine().lower() in ("x86_64", "amd64") and find_spec("openvino") and find_spec("onnx")):
-        return False
-    if device is not None:
-        return device == "cpu"
-    if not (shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))):
-        return True
-    return not (find_spec("torch") and import_module("sora_det.models.precision").usable_gpus())
 
 
 def _place(path: Path, target: str) -> Path:
