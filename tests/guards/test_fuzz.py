@@ -177,6 +177,14 @@ def test_oriented_results(tmp_path, name, damage):
     assert fuzz(tmp_path / name, damage, lambda: score(split, read_results(tmp_path / name, split)).table(), 40)
 
 
+def test_dota_labels(tmp_path):
+    rows = [" ".join(map(str, [*turned(*ship[:5]).round(1).ravel(), "car", n % 2])) for n, ship in enumerate(SHIPS)]
+    for name in ("a", "b"):
+        file = write(tmp_path / f"labelTxt/{name}.txt", "\n".join(["gsd:0.3", *rows]))
+    found = [oriented_detections(SHIPS)] * 2
+    assert fuzz(file, damage_text, lambda: score(open_dataset(file.parent).split(), found).table(), 40)
+
+
 @pytest.mark.parametrize("name", ["scores.json", "history.json"])
 def test_run_records(tmp_path, name):
     from sora_det.visualization.table_formats import WRITERS

@@ -31,8 +31,7 @@ class ShipFinder(predict_cases.SquareFinder):
         return rescale(found, image.shape[:2], shape)[found.scores > min_score]
 
     def install(self, patch):
-        patch.setattr("sora_det.inference.detector.open_runtimes", lambda *_: [self])
-        patch.setattr("sora_det.deploy.conversions.fastest", lambda file, *_: file)
+        patch.setattr("sora_det.inference.detector.open_runtimes", lambda *_, **__: [self])
         return self
 
 

@@ -46,8 +46,7 @@ def folder(tmp_path_factory):
         save_photo(folder / "photos" / name, scene(squares))
     video = save_video(folder / "photos/v.mp4", [scene()] * 3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sora_det.inference.detector.open_runtimes", lambda *_: [finder])
-        patch.setattr("sora_det.deploy.conversions.fastest", lambda file, *_: file)
+        patch.setattr("sora_det.inference.detector.open_runtimes", lambda *_, **__: [finder])
         for geometry in ("box", "point"):
             finder.spec = msgspec.structs.replace(finder.spec, geometry=geometry)
             options = {"formats": ["cvat", "labelstudio", "coco"], "drawings": False, "track": True}

@@ -56,12 +56,9 @@ def detection_cap(split: Split, protocol: str | None = None) -> int:
     densest = int(np.bincount(ground_truth.images[ground_truth.kinds == Kind.OBJECT]).max(initial=0))
     if protocol == POINTS:  # it has no cap, so there must be room for false alarms and for repeats not yet merged
         return max(1000, 5 * densest)
-    if (
-        protocol == DOTA
-    ):  # no cap either, and its whole scenes hold thousands of objects, also where labels are withheld
-        densest = max(
-            densest, min(int(split.shapes.prod(axis=1).max(initial=0)) // _DOTA_PIXELS_PER_BOX, _DOTA_MOST_BOXES)
-        )
+    if protocol == DOTA and not split.labelled:  # no cap either, and a whole scene may hold thousands of objects
+        pixels = int(split.shapes.prod(axis=1).max(initial=0))
+        densest = min(pixels // _DOTA_PIXELS_PER_BOX, _DOTA_MOST_BOXES)
     steps = (100, 300, 500) if protocol == "coco" else (300, 500)
     return next((step for step in steps if step >= densest), -(-densest // 1000) * 1000)
 
