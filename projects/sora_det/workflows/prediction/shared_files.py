@@ -59,7 +59,7 @@ class SharedFiles:
         self._write_labels(searched)
         zones = self._write_zones(self.zones, searched) if self.zones and searched else []
         sources = [summarise(result, self._unplaced(result)) for result in results]
-        summary = Summary.of(sources, self.problems, self.search.calibrations, zones)
+        summary = Summary.of(sources, self.problems, self.search.calibrations, zones, self.search.detector.executions)
         folder.write("summary.json", [summary.to_json().encode()])
         if self.files.drawings and searched and not stopped:
             self._write_review(searched)
