@@ -60,8 +60,10 @@ class SourceFiles:
     def write(self, result: SourceResult) -> str | None:
         """All but the drawing. Returns the source's error if a layer was asked for and it cannot be placed."""
         name = result.source.name
-        for writer in filter(None, (self.yolo, self.dota)):
-            writer.write(result)
+        if self.yolo:
+            self.yolo.write(result)
+        if self.dota:
+            self.dota.write(result)
         if "visdrone" in self.formats:
             self.folder.write(f"visdrone/{name}.txt", visdrone_rows(result), editable=True)
         if "cvat" in self.formats and result.source.is_video:
