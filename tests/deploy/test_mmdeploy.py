@@ -1,7 +1,9 @@
+import gc
 import json
 import runpy
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +12,9 @@ import onnx
 import pytest
 import torch
 from mmdeploy.apis import inference_model, torch2onnx
+from mmdeploy.core import RewriterContext
 from mmdeploy.pytorch.functions.multi_head_attention_forward import scaled_dot_product_attention__default
+from mmdeploy.utils import IR
 
 from helpers.deploy_cases import ORIENTED_SPEC, SIZE, THIN, assert_found, crowd_weights, scene, write_weights
 from helpers.predict_cases import save_photo
@@ -134,6 +138,17 @@ def test_oriented_weights_are_refused(photo, tmp_path):
     weights = write_weights(tmp_path / "w.safetensors", ORIENTED_SPEC)
     with pytest.raises(UserError, match="only upright ones"):
         convert("onnxruntime_dynamic", "sora_det_visdrone", weights, photo, work_dir=tmp_path / "out")
+
+
+def test_rewriters_reach_every_holder_of_a_function_in_few_heap_walks(monkeypatch):
+    config, walks, walk = load_deploy_config("onnxruntime_dynamic"), [], gc.get_referrers
+    import_module("sora_det.compat.mmdeploy_repairs")
+    monkeypatch.setattr(gc, "get_referrers", lambda *targets: walks.append(1) or walk(*targets))
+    holder, before = {"export": torch.onnx.export}, (torch.onnx.export,)
+    with RewriterContext(config, "onnxruntime", ir=IR.ONNX):
+        assert holder["export"] is torch.onnx.export is not before[0]
+    assert holder["export"] is torch.onnx.export is before[0]
+    assert len(walks) <= 6
 
 
 def test_the_upstream_faults_are_still_there():

@@ -2,20 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from mmdeploy.backend.base import BACKEND_MANAGERS, BaseWrapper
 from mmdeploy.backend.openvino.backend_manager import OpenVINOManager
 from mmdeploy.core import FUNCTION_REWRITER
+from mmdeploy.core.rewriters.function_rewriter import FunctionRewriter
+from mmdeploy.core.rewriters.rewriter_utils import import_function
 from mmdeploy.utils import IR
 from torch import Tensor
 
 from sora_det.compat.signal_stack import openvino_core
 from sora_det.compat.telemetry import import_silently
 from sora_det.compat.tracing import tracing
+
+
+def _with_one_heap_walk(method: Callable[..., None]) -> Callable[..., None]:
+    """mmdeploy walks the whole heap for each function that it swaps, which is half of a small model's conversion."""
+
+    @wraps(method)
+    def swap(rewriter: Any, *args: Any, **kwargs: Any) -> None:
+        get_referrers = gc.get_referrers
+
+        @cache
+        def walk() -> tuple[set[int], list[Any]]:
+            found = [import_function(entry["func_path"]) for entry in rewriter._origin_functions]
+            functions = tuple(function for function, owner in found if owner is None)
+            return set(map(id, functions)), get_referrers(*functions)
+
+        def holders(*targets: Any) -> list[Any]:
+            """Those of all the functions: mmdeploy searches each for the one that it wants."""
+            known, referrers = walk()
+            return referrers if known.issuperset(map(id, targets)) else get_referrers(*targets)
+
+        with mock.patch.object(gc, "get_referrers", holders):
+            method(rewriter, *args, **kwargs)
+
+    return swap
+
+
+FunctionRewriter.enter, FunctionRewriter.exit = map(
+    _with_one_heap_walk, (FunctionRewriter.enter, FunctionRewriter.exit)
+)
 
 
 @FUNCTION_REWRITER.register_rewriter("torch.onnx.export")
