@@ -110,6 +110,18 @@ def test_oriented_boxes_get_fast_nms_unless_they_are_final(tmp_path, runtime, fi
     np.testing.assert_allclose(detections.boxes, expected, atol=1e-3)
 
 
+def test_a_sort_that_was_exported_with_a_scalar_k_runs(tmp_path):
+    nodes = [
+        helper.make_node("Size", ["scores"], ["count"]),
+        helper.make_node("TopK", ["scores", "count"], ["sorted", "order"]),
+        helper.make_node("Gather", ["rows", "order"], ["output0"], axis=1),
+    ]
+    rows = np.float32([[[20, 32, 24, 4, 0.5, 0, 1], [40, 32, 24, 4, 0.9, 1, 1]]])
+    constants, facts = {"rows": rows, "scores": rows[0, :, 4]}, {"task": "obb", "args": {"nms": True}}
+    path = write_graph(tmp_path / "m.onnx", nodes, constants, (1, 3, 64, 64), **facts)
+    assert Detector(path)(WIDE).labels.tolist() == [1, 0]
+
+
 def test_an_oriented_boxs_sides_are_scaled_as_ultralytics_scales_them(tmp_path):
     path = fixed_output(tmp_path / "m.onnx", [[32, 32, 40, 8, 0.9, 0, 1.2]], task="obb", end2end=True)
     [box] = Detector(path)(np.zeros((105, 640, 3), np.uint8)).boxes  # seen as 10 x 64, below 27 rows of padding

@@ -17,7 +17,7 @@ def read_model(export: Export) -> Any:
 
 def runnable(export: Export) -> Any:
     model = read_model(export)
-    return _from_pixels(model, export) if export.ultralytics else middle(model, export.details.inner)
+    return _from_pixels(with_valid_top_k(model), export) if export.ultralytics else middle(model, export.details.inner)
 
 
 def middle(model: Any, outputs: Sequence[str]) -> Any:
@@ -40,6 +40,23 @@ def middle(model: Any, outputs: Sequence[str]) -> Any:
         [tensor for tensor in model.graph.initializer if tensor.name in needed],
     )
     return onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+
+
+def with_valid_top_k(model: Any) -> Any:
+    """Give each computed K the shape `[1]` that ONNX demands, in place.
+
+    Under PyTorch 2.14, Ultralytics' NMS for oriented boxes is exported with a scalar, which ONNX Runtime refuses.
+    """
+    onnx, graph = import_silently("onnx"), model.graph
+    computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
+    for place, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "TopK" and computed.intersection(node.input[1:]):
+            shape, count = (f"{node.output[0]}_{part}" for part in ("k_shape", "k"))
+            graph.initializer.append(onnx.helper.make_tensor(shape, onnx.TensorProto.INT64, [1], [1]))
+            reshape = onnx.helper.make_node("Reshape", [node.input[1], shape], [count])
+            node.input[1] = count
+            graph.node.insert(place, reshape)
+    return model
 
 
 def input_bands(model: Any) -> int:

@@ -13,10 +13,14 @@ import numpy as np
 
 from sora_det.geometry.nms import overlapping_pairs
 
+_CLASS_SHIFT = np.float32(7680)
+"""Ultralytics parts the classes by this many pixels in float32. That rounds the centres, and so settles near ties."""
+
 
 def fast_nms(rows: np.ndarray, labels: np.ndarray, max_overlap: float) -> np.ndarray:
     """bool `(N,)`: which oriented boxes, given best first, overlap no better one of their class by more than this."""
-    centres, (width, height, angle) = rows[:, :2].astype(np.float64), rows[:, 2:].T.astype(np.float64)
+    centres = (rows[:, :2] + labels[:, None].astype(np.float32) * _CLASS_SHIFT).astype(np.float64)
+    width, height, angle = rows[:, 2:].T.astype(np.float64)
     mean, excess = (width**2 + height**2) / 24, (width**2 - height**2) / 24
     moments = np.stack(
         [mean + excess * np.cos(2 * angle), mean - excess * np.cos(2 * angle), excess * np.sin(2 * angle)]
