@@ -36,6 +36,7 @@ NARROW_BASELINES = {
 def spec_of(config, options=None):
     model = plain(load_config(config, options).model)
     settings = {key: model.pop(key) for key in ("type", "classes", "size", "nms_iou", "max_detections")}
+    model.pop("preprocessing", None)
     return ModelSpec(model, tuple(settings["classes"]), Preprocessing(settings["size"]), settings["nms_iou"])
 
 

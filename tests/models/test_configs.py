@@ -5,8 +5,10 @@ import json
 from functools import cache
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves
 
 from helpers.training_cases import disturb
@@ -77,6 +79,7 @@ def exercise(text):
         spec.architecture["test_cfg"]["rpn"]["max_per_img"] = 20
         spec.architecture["train_cfg"]["rpn_proposal"]["max_per_img"] = 20
     network, images = build_network(spec.architecture, 10), noise()
+    spec = replace(spec, geometry=network.geometry)
 
     loss = total_loss(loss_of(network, images))
     loss.backward()
@@ -99,7 +102,8 @@ def exercise(text):
         images[0].permute(1, 2, 0).numpy()
     )
     assert len(found) and found.scores.max() <= best * 1.001
-    assert (found.boxes >= 0).all() and (found.boxes <= [96, 64, 96, 64]).all()
+    inside = np.tile(found.points, 2) if spec.geometry == "oriented" else found.boxes
+    assert (inside >= 0).all() and (inside <= [96, 64, 96, 64]).all()
     return size
 
 
@@ -158,7 +162,9 @@ def test_pgi_adds_to_the_loss_and_never_runs_at_inference():
     torch.testing.assert_close(network.eval()(images), without.eval()(images))
 
 
-@pytest.mark.parametrize("config", ["yolov9_th_e_visdrone", "yolov5_x_visdrone", "yolov8_x_visdrone"])
+@pytest.mark.parametrize(
+    "config", ["yolov9_th_e_visdrone", "yolov5_x_visdrone", "yolov8_x_visdrone", "sora_det_dior_r"]
+)
 def test_the_loss_reads_nothing_back_from_the_device(config):
     """Meta tensors have no values, so anything that a CUDA graph cannot hold raises. These have every kind of layer."""
     with torch.device("meta"):

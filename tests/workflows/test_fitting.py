@@ -67,7 +67,8 @@ def test_few_labels_of_known_classes_keep_the_weights_scale_at_a_gentle_rate(tmp
     for classes in (split.classes, ("kite",)):
         spec = ModelSpec(ARCHITECTURE, classes, Preprocessing(1120, scale=Scale(frames=True, zoom=1)))
         cfg = load_config("sora_det_fast")
-        fitting.fit(cfg, {}, lambda: split, torch.device("cpu"), start=write_weights(tmp_path / "w.safetensors", spec))
+        start = load_weights(write_weights(tmp_path / "w.safetensors", spec))
+        fitting.fit(cfg, {}, lambda: split, torch.device("cpu"), start=start)
         chosen[classes] = cfg.model.size, cfg.optim_wrapper.optimizer.lr
     assert chosen[split.classes] == (1120, 0.0002)
     assert chosen["kite",][0] != 1120 and chosen["kite",][1] == 0.004

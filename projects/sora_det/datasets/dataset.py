@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,11 @@ from sora_det.datasets.readers.folders import UNNAMED, is_inner_folder, split_wo
 from sora_det.datasets.readers.layout import Layout
 from sora_det.datasets.readers.recognise import recognise
 
-__all__ = ["DataOptions", "Dataset", "check_images", "open_dataset"]
+__all__ = ["DataOptions", "Dataset", "check_images", "keep_open", "open_dataset"]
 
 _ORDER = ("train", "trainval", UNNAMED, "val", "test", "test-dev", "test-challenge")
 _FOR_SCORING = _ORDER[3:]
+_OPENED: ContextVar[dict[object, Dataset] | None] = ContextVar("opened", default=None)
 
 logger = logging.getLogger("sora_det")
 
@@ -42,10 +44,25 @@ def open_dataset(
     chosen = DataOptions.of(options)
     given = [path] if isinstance(path, str | os.PathLike) else path
     paths = dict.fromkeys(os.path.abspath(os.path.expanduser(each)) for each in given)
-    members = [Dataset(Path(each), recognise(each, chosen), chosen) for each in paths]
-    if not members:
+    if not paths:
         raise UserError("No data set was given. Name one with --data.")
-    return members[0] if len(members) == 1 else JoinedDataset(members)
+    opened, key = _OPENED.get(), (*paths, chosen)
+    if opened is None:
+        opened = {}
+    if key not in opened:
+        members = [Dataset(Path(each), recognise(each, chosen), chosen) for each in paths]
+        opened[key] = members[0] if len(members) == 1 else JoinedDataset(members)
+    return opened[key]
+
+
+@contextmanager
+def keep_open() -> Iterator[None]:
+    """Within this, `open_dataset` reads each data set once, however many loaders name it."""
+    token = _OPENED.set({})
+    try:
+        yield
+    finally:
+        _OPENED.reset(token)
 
 
 class Dataset:
@@ -67,6 +84,7 @@ class Dataset:
         self.split_names = (*(n for n in _ORDER if n in layout.splits), *sorted(set(layout.splits) - set(_ORDER)))
         self._readers = layout.splits
         self._splits: dict[str, Split] = {}
+        self._pairs: dict[tuple[str | None, str | None, int], tuple[Split, Split]] = {}
         self._notes = layout.notes
         self._held_out = ""
 
@@ -145,10 +163,12 @@ class Dataset:
         The names are used if the data has such splits with labels. Without a validation split, or for "trainval",
         a seeded tenth of the training images is held out. A test split is never validated on, under any name.
         """
-        training, validation = self._pair(train, val, seed)
-        training = _without_copies(training, validation)
-        self._report_boxes(training)
-        return training, validation
+        if (train, val, seed) not in self._pairs:
+            training, validation = self._pair(train, val, seed)
+            training = _without_copies(training, validation)
+            self._report_boxes(training)
+            self._pairs[train, val, seed] = training, validation
+        return self._pairs[train, val, seed]
 
     def _pair(self, train: str | None, val: str | None, seed: int, quiet: bool = False) -> tuple[Split, Split]:
         training = self.training_split(train)

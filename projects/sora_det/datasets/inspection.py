@@ -7,6 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
+from sora_det.datasets.angles import count_rotated
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.datasets.identity import same_bytes
 from sora_det.datasets.notes import MAX_EXAMPLES, Note
@@ -28,6 +29,7 @@ def count(split: Split, objects: Objects) -> dict[str, object]:
     return {
         "images": len(split),
         "objects": len(objects.labels),
+        "rotated": count_rotated(split),
         "ignored": int(np.count_nonzero(split.kinds != Kind.OBJECT)),
         "images_without_objects": int(np.count_nonzero(per_image == 0)),
         "most_objects_in_an_image": int(per_image.max(initial=0)),
@@ -48,7 +50,7 @@ def split_problems(split: Split, objects: Objects, bad_images: list[str], size: 
         return Note(kind, (split.name,), len(cases), message, tuple(cases[:MAX_EXAMPLES]))
 
     dropped, clipped = split.flaws()
-    are_boxes = split.geometry == "box"
+    are_boxes = split.geometry != "point"
     dropped |= are_boxes & (area(split.boxes) <= 0)  # ignored rows too
     clipped &= are_boxes and split.format != "gis"  # a layer's shapes go on into the next raster or block
     lost = "Boxes without area" if are_boxes else "Points outside their image"
@@ -128,6 +130,8 @@ def size_advice(objects: Sequence[Objects], size: int) -> list[str]:
 def _repeated_boxes(objects: Objects) -> tuple[np.ndarray, np.ndarray]:
     """The image of each box that equals an earlier one to a tenth of a pixel: of its class, and of another."""
     corners = np.rint(objects.boxes * 10).astype(np.int64)
+    if objects.oriented is not None:  # two boxes that cross may have the same bounds
+        corners[:, 0] += (np.sin(2 * objects.oriented[:, 4]) < -0.1) << 30
     starts, ends = corners[:, 0] << 32 | corners[:, 1], corners[:, 2] << 32 | corners[:, 3]
     order = np.lexsort((objects.labels, ends, starts, objects.images))
     images = objects.images[order]

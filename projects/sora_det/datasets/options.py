@@ -24,6 +24,7 @@ class DataOptions:
         bands: the bands to train on, by name or by number from 1.
         label_format: one of `LABEL_FORMATS`, where annotations of several lie together.
         unlabelled: whether images without labels are "background", or to "skip".
+        oriented: where folders of upright and of oriented labels lie side by side, as DIOR's do, read the oriented.
     """
 
     labels: str | None = None
@@ -32,6 +33,7 @@ class DataOptions:
     bands: tuple[str, ...] | None = None
     label_format: str | None = None
     unlabelled: str | None = None
+    oriented: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("labels", "area"):  # absolute, so that a resumed run finds them from any folder

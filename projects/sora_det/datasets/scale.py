@@ -52,9 +52,10 @@ def measure_scale(split: Split, size: int, zoom: float | None = None) -> Trainin
     gsd = None if frames else _typical_gsd(split)
     scale = TrainingScale(frames, zoom, gsd and gsd / zoom)
     objects = Objects.of(split)
-    sides = np.sqrt(_object_sides(split).prod(1)) * zoom * _relative_zooms(split, frames)[objects.images]
     if split.geometry == "point":
-        sides[:] = point_side(split) * zoom
+        sides = np.full(len(objects.labels), point_side(split, objects) * zoom)
+    else:
+        sides = np.sqrt(objects.sides.prod(1)) * zoom * _relative_zooms(split, frames)[objects.images]
     order = np.argsort(objects.labels, kind="stable")
     by_class = np.split(sides[order], np.searchsorted(objects.labels[order], np.arange(1, len(split.classes))))
     return scale._replace(object_sides=tuple(round(float(np.median(each)), 2) if len(each) else 0 for each in by_class))
@@ -91,7 +92,8 @@ def choose_zoom(split: Split, object_pixels: Sequence[float] = (10, 24), budget:
     """
     frames = _are_frames(split)
     relative, native = _relative_zooms(split, frames), typical_side(split)
-    sides = np.sqrt(_object_sides(split).prod(1)) * relative[Objects.of(split).images]
+    objects = Objects.of(split)
+    sides = np.sqrt(_object_sides(split, objects).prod(1)) * relative[objects.images]
     if not len(sides):
         return 1.0
     least, greatest = np.array(object_pixels) / np.percentile(sides, 25)
@@ -103,18 +105,19 @@ def choose_zoom(split: Split, object_pixels: Sequence[float] = (10, 24), budget:
 
 def choose_side(split: Split, size: int, scale: _Scale, least: int) -> int:
     """The crop's side: at least `least`, twice as long as nine in ten objects, and within the image."""
-    lengths = _object_sides(split).max(1) * image_zooms(split, size, scale)[Objects.of(split).images]
+    objects = Objects.of(split)
+    lengths = _object_sides(split, objects).max(1) * image_zooms(split, size, scale)[objects.images]
     return rounded(min(max(least, 2 * np.percentile(lengths, 90)), size))
 
 
-def point_side(split: Split) -> float:
+def point_side(split: Split, objects: Objects | None = None) -> float:
     """The side of the box that stands for a point, in pixels of a typical image: the spacing of close neighbours.
 
     Objects that crowd each other, as trees do, show their size by it. Scattered ones only set a bound.
     """
     from scipy.spatial import KDTree
 
-    objects = Objects.of(split)
+    objects = objects or Objects.of(split)
     points = objects.boxes[:, :2] * _relative_zooms(split, _are_frames(split))[objects.images, None]
     apart = np.column_stack([points, objects.images * 1e9])
     gaps = KDTree(apart).query(apart, k=2, distance_upper_bound=1e8)[0][:, 1] if len(apart) else np.zeros(0)
@@ -154,10 +157,9 @@ def _relative_zooms(split: Split, frames: bool) -> np.ndarray:
     return image_zooms(split, round(typical_side(split)) if frames else 1, scale)
 
 
-def _object_sides(split: Split) -> np.ndarray:
+def _object_sides(split: Split, objects: Objects) -> np.ndarray:
     """`(N, 2)`: the objects' widths and heights in their images' own pixels."""
-    objects = Objects.of(split)
     if split.geometry == "point":
-        own = point_side(split) / _relative_zooms(split, _are_frames(split))[objects.images]
+        own = point_side(split, objects) / _relative_zooms(split, _are_frames(split))[objects.images]
         return np.column_stack([own, own])
     return objects.sides

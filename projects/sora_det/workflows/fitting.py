@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from sora_det.datasets.resolution import with_raster_gsds
 from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
 from sora_det.geometry.kinds import GEOMETRIES
-from sora_det.weights.files import load_weights
+from sora_det.weights.files import Weights
 from sora_det.weights.spec import ModelSpec
 from sora_det.workflows.fitting_geometry import check_network, choose_geometry, geometry_options
 from sora_det.workflows.fitting_inputs import backbone_options, input_options
@@ -55,7 +54,7 @@ def fit(
     training_split: Callable[[], Split],
     device: torch.device,
     *,
-    start: str | Path | None = None,
+    start: Weights | None = None,
     resuming: bool = False,
     transfer: bool = False,
     backbone: str | None = None,
@@ -71,7 +70,7 @@ def fit(
         if backbone and (start or transfer):
             raise UserError(f"--backbone {backbone}: the run already starts from other weights. Give one of the two.")
         given, split = dotted(options), with_raster_gsds(training_split())
-        spec = load_weights(start).spec if start else None
+        spec = start.spec if start else None
         split = choose_geometry(cfg, split, spec)
         chosen = geometry_options(cfg, split) | input_options(cfg, split, bands, spec)
         if cfg.get("fit_to_data"):
@@ -82,11 +81,9 @@ def fit(
             chosen |= backbone_options(cfg, {**chosen, **given}, backbone, device)
         cfg.merge_from_dict({key: plain(value) for key, value in chosen.items()})
         options |= chosen
-    if start and (
-        cfg.get("fit_to_data") or load_weights(start).spec.architecture["backbone"]["type"] == "TimmBackbone"
-    ):
+    if start and (cfg.get("fit_to_data") or start.spec.architecture["backbone"]["type"] == "TimmBackbone"):
         follow_weights(cfg, options, start)
-        check_network(cfg)
+    check_network(cfg)
     return options
 
 
@@ -100,17 +97,17 @@ def recipe_options(
     from_scratch: bool,
 ) -> dict[str, Any]:
     """The fast recipe's choices. `given` are the user's own options, dotted."""
-    objects = len(Objects.of(split).labels)
-    if not objects:
+    objects = Objects.of(split)
+    if not (count := len(objects.labels)):
         return {}  # building the training set refuses such data
     cores = get_world_size() * (_CORES_PER_GPU if device.type == "cuda" else torch.get_num_threads())
     core_minutes = min(all_gather_object(cores)) * _minutes(cfg)
-    known = start is not None and _knows(start, split)
+    known = start is not None and _knows(start, split, objects)
     size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
     chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
     known = known and start is not None and start.geometry == split.geometry  # else the boxes are yet to be learned
     side, few = size, cfg.fit_to_data.get("few_labels")
-    few = few if few and known and objects < few.objects else None
+    few = few if few and known and count < few.objects else None
     if crops := cfg.train_dataloader.dataset.get("crops"):
         least = few.crops.side if few else crops.side
         if scale.gsd:  # seen from straight above, at a scale that prediction will match
@@ -120,17 +117,17 @@ def recipe_options(
         side = chosen[SIDE] = crops.side if SIDE in given else scaling.choose_side(split, size, scale, least)
     on_cpu = max(1, cfg.train_dataloader.batch_size // (2 if few else 1))  # as many pixels, in its larger crops
     chosen[BATCH] = given.get(BATCH) or min(all_gather_object(_choose_batch(on_cpu, side, device)))
-    if (split.geometry == "oriented" or (scale.gsd and split.geometry == "box")) and _seldom_overlap(split):
+    if (split.geometry == "oriented" or (scale.gsd and split.geometry == "box")) and _seldom_overlap(split, objects):
         chosen["model.nms_iou"] = min(cfg.model.nms_iou, _MAP_NMS_IOU)
     if split.geometry == "point":
         chosen |= dotted(plain(cfg.fit_to_data.get("point_head", {})), "model.bbox_head.")
-    if split.windows is not None and objects < _FEW_OBJECTS:
+    if split.windows is not None and count < _FEW_OBJECTS:
         logger.info("So few labels cannot tell epochs apart, so only the last is validated.")
         chosen["train_cfg.val_interval"] = 10**6
     if few:
         chosen |= {RATE: few.rate, "default_hooks.frozen_norms": {"type": "FrozenNormHook"}}
     elif known:  # fewer labels can only adjust what many have taught
-        share = min(math.sqrt(objects / cfg.fit_to_data.get("full_rate_objects", 1)), 1)
+        share = min(math.sqrt(count / cfg.fit_to_data.get("full_rate_objects", 1)), 1)
         chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")
     narrow = (
         from_scratch and device.type == "cpu" and core_minutes < _NARROW_CORE_MINUTES and not _shapes_network(given)
@@ -146,12 +143,11 @@ def recipe_options(
     return chosen | (dotted(plain(cfg.fit_to_data.cpu_network), "model.") if narrow else {})
 
 
-def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> None:
+def follow_weights(cfg: Config, given: Mapping[str, Any], weights: Weights) -> None:
     """Train the network that these weights are of, with this recipe's assignment and loss."""
     given = dotted(given)
     if _shapes_network(given):
         return
-    weights = load_weights(path)
     weights.build()  # so that nothing but a network's description goes from the file into the config
     architecture = {key: value for key, value in weights.spec.architecture.items() if key != "with_cp"}
     if "bbox_head" in architecture:
@@ -163,9 +159,8 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], path: str | Path) -> N
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
 
 
-def _seldom_overlap(split: Split) -> bool:
+def _seldom_overlap(split: Split, objects: Objects) -> bool:
     """Whether under 1% of the labels come near the NMS threshold for maps. Moored ships, as upright boxes, do."""
-    objects = Objects.of(split)
     groups = objects.images * len(split.classes) + objects.labels
     boxes = objects.boxes if objects.oriented is None else objects.oriented
     first, _ = GEOMETRIES[split.geometry].pairs(boxes, groups, _MAP_NMS_IOU / 2)
@@ -177,9 +172,9 @@ def _minutes(cfg: Config) -> float:
     return 0 if minutes is None else Budget(minutes).seconds / 60
 
 
-def _knows(start: ModelSpec, split: Split) -> bool:
+def _knows(start: ModelSpec, split: Split, objects: Objects) -> bool:
     """Whether the weights have learned every class that has objects here."""
-    present = {normalise_name(split.classes[label]) for label in np.unique(Objects.of(split).labels)}
+    present = {normalise_name(split.classes[label]) for label in np.unique(objects.labels)}
     alike = (start.geometry == "point") == (split.geometry == "point")
     return alike and present <= set(map(normalise_name, start.classes))
 

@@ -38,10 +38,14 @@ def check_network(cfg: Config) -> None:
         )
 
 
+def is_oriented(cfg: Config, start: ModelSpec | None) -> bool:
+    """Whether the run is to learn oriented boxes: as the config says, or else as the starting weights do."""
+    return (_asked(cfg) or (start and start.geometry)) == "oriented"
+
+
 def choose_geometry(cfg: Config, split: Split, start: ModelSpec | None) -> Split:
-    """The split as it is to be learned: oriented if the config asks for that, or else if the weights are."""
-    asked = _asked(cfg)
-    if asked == "oriented":
+    """The split as it is to be learned. Oriented weights that are given points learn points."""
+    if _asked(cfg) == "oriented":
         split = split.as_oriented()
         if not count_rotated(split):
             raise UserError(
@@ -49,7 +53,7 @@ def choose_geometry(cfg: Config, split: Split, start: ModelSpec | None) -> Split
                 "polygon, so there is no angle to learn. Name such labels with --labels, or train upright boxes."
             )
         return split
-    if asked is None and start and start.geometry == "oriented" and split.geometry == "box":
+    if is_oriented(cfg, start) and split.geometry == "box":
         split = split.as_oriented()
         if not count_rotated(split):
             logger.warning(

@@ -12,6 +12,7 @@ import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.common.names import aligned
+from sora_det.datasets.angles import choose_rotation, count_rotated
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import open_dataset
 from sora_det.datasets.image_cache import ImageCache
@@ -25,6 +26,7 @@ from sora_det.datasets.scale import image_zooms, is_mosaic, measure_scale
 from sora_det.datasets.training import Augmentation, Draw, TrainingSet
 from sora_det.datasets.training_images import TrainingImages
 from sora_det.geometry.detections import Detections
+from sora_det.geometry.kinds import GeometryName
 from sora_det.media.pixels import RGB, describe, open_pixels
 from sora_det.visualization.statistics import draw_ground, draw_sheet, plot_classes, plot_sizes
 
@@ -75,6 +77,8 @@ class Inspection:
         for key in ("images", "images_without_objects", "most_objects_in_an_image", "ignored", "objects"):
             rows.append(row(key.replace("_", " "), [split[key] for split in splits]))
         rows += (row(f"  {name}", [split["classes"][name] for split in splits]) for name in self.classes)
+        if any(split["rotated"] for split in splits):
+            rows.append(row("rotated objects", [split["rotated"] for split in splits]))
         lines = [
             f"{self.path} ({self.format})",
             "",
@@ -118,6 +122,9 @@ def inspect_dataset(
     if {"train", "val", "trainval"} <= set(names):  # it only repeats the other two
         names.remove("trainval")
     splits = {name: dataset.split(name) for name in names}
+    as_read = dict(splits)
+    if rotated := any(split.geometry == "box" and count_rotated(split) for split in splits.values()):
+        splits = {name: split.as_oriented() if split.geometry == "box" else split for name, split in splits.items()}
     objects = {name: Objects.of(split) for name, split in splits.items()}
     faults = {name: image_faults(split) for name, split in splits.items()}
     drawn = [name for name in names if len(objects[name].labels)]
@@ -138,12 +145,16 @@ def inspect_dataset(
     for name, split in splits.items():
         notes += split_problems(split, objects[name], list(faults[name].values()), size)
     notes.append(Note("training", (), 1, dataset.training_plan(), (), problem=False))
+    if rotated and first.geometry == "oriented":
+        augmentation = replace(augmentation, rotate=choose_rotation(first))
+        message = "Labels are rotated. They are shown as `train --oriented` sees them; without it they train upright."
+        notes.append(Note("rotated_labels", (), 1, message, (), problem=False))
 
     pictures, out = {}, Path(out).expanduser()
     if drawn:
         pictures["classes"] = out / "classes.png"
         plot_classes(pictures["classes"], dataset.classes, {name: objects[name] for name in drawn})
-        if first.geometry == "box":
+        if first.geometry != "point":
             pictures["sizes"] = out / "sizes.png"
             plot_sizes(pictures["sizes"], dataset.classes, {name: objects[name] for name in drawn}, size)
         sound = [index for index, path in enumerate(first.paths) if path not in faults[drawn[0]]]
@@ -154,7 +165,7 @@ def inspect_dataset(
             if dataset.format == "gis":
                 pictures["area"] = out / "area.jpg"
                 draw_ground(pictures["area"], _ground(splits, [first.paths[index] for index in sound], bands))
-    counts = {name: count(split, objects[name]) for name, split in splits.items()}
+    counts = {name: count(split, objects[name]) for name, split in as_read.items()}
     problems, others = ([note for note in notes if note.problem == wanted] for wanted in (True, False))
     return Inspection(dataset.path, dataset.format, size, dataset.classes, counts, problems, others, advice, pictures)
 
@@ -191,11 +202,12 @@ def _samples(
     few, size = split.subset(np.random.default_rng(0).permutation(sound)[:_SHEET_SOURCES]), augmentation.size
     images = TrainingImages(few, size, measure_scale(split, size), cache=partial(ImageCache, bands=bands))
     training = TrainingSet(few, augmentation, images)
+    geometry: GeometryName = "oriented" if split.geometry == "oriented" else "box"  # a point is drawn as its box
     number = np.clip(_SHEET_PIXELS // size**2, 1, _SHEET_SAMPLES)
     return [
         (
             _as_rgb(each.image),
-            Detections(each.boxes, np.ones(len(each.boxes)), each.labels, split.classes),
+            Detections(each.boxes, np.ones(len(each.boxes)), each.labels, split.classes, geometry),
             each.ignored,
         )
         for each in (training[Draw(epoch=0, index=index)] for index in range(number))

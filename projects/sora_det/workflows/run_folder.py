@@ -38,7 +38,7 @@ _RESUMABLE = re.compile(r"(last|(epoch|iter)_\d+)\.pth")
 class _Given(msgspec.Struct):
     options: dict[str, Any] = {}
     data: str | list[str] | None = None
-    data_options: dict[str, str | list[str]] = {}
+    data_options: dict[str, str | bool | list[str]] = {}
     splits: list[str] | None = None
     backbone: str | None = None
     weights: str | None = None

@@ -18,7 +18,7 @@ from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
 from sora_det.datasets.crops import Cropping
-from sora_det.datasets.dataset import DataOptions
+from sora_det.datasets.dataset import DataOptions, keep_open
 from sora_det.engine.config import Data, load_config
 from sora_det.engine.conventions import dataset_of, drop_keys, rescale_pipelines, uses_our_loop
 from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
@@ -36,7 +36,7 @@ from sora_det.weights.spec import weights_path
 from sora_det.weights.transfer import read_source
 from sora_det.workflows.config_data import follow_data
 from sora_det.workflows.fitting import SIDE, fit
-from sora_det.workflows.fitting_geometry import check_network
+from sora_det.workflows.fitting_geometry import check_network, is_oriented
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, latest_checkpoint, note_command, recall
 
 _STARTS = ("weights", "transfer", "backbone")
@@ -100,7 +100,7 @@ def train(
         options.setdefault("train_cfg.minutes", minutes)
     cfg = load_config(config, options)
     check_network(cfg)
-    with processes(cfg, launcher, device) as chosen, ExitStack() as stack:
+    with processes(cfg, launcher, device) as chosen, keep_open(), ExitStack() as stack:
         if not resume and cfg.get("resume"):
             resume = cfg.load_from if str(cfg.get("load_from")).endswith(".pth") else True
         folder = all_gather_object(choose_folder(config_name(cfg), work_dir or cfg.get("work_dir"), resume))[0]
@@ -122,14 +122,21 @@ def train(
             "backbone": backbone,
         }
         given = {name: value or earlier.get(name) for name, value in given.items()}
-        dataset = follow_data(cfg, given["data"], given["data_options"] or {}, given["splits"], classes, folder)
+        if checkpoint:
+            start, transfer = checkpoint, None
+            source = load_weights(checkpoint) if ours and uses_our_loop(cfg) else None
+        else:
+            start, source, transfer = _choose_start(cfg, given["weights"], given["transfer"])
+        reading = dict(given["data_options"] or {})
+        if is_oriented(cfg, source and source.spec):
+            reading["oriented"] = True
+        dataset = follow_data(cfg, given["data"], reading, given["splits"], classes, folder)
         if "model.size" in options and not uses_our_loop(cfg):
             rescale_pipelines(cfg, cfg.model.size / load_config(config).model.get("size", cfg.model.size))
 
-        start, transfer = (checkpoint, None) if checkpoint else _choose_start(cfg, given["weights"], given["transfer"])
         if ours and dataset and uses_our_loop(cfg):
             split = partial(dataset.training_split, (dataset_of(cfg, "train").get("roles") or {}).get("train"))
-            origin: dict[str, Any] = {"start": start, "resuming": bool(checkpoint), "transfer": bool(transfer)}
+            origin: dict[str, Any] = {"start": source, "resuming": bool(checkpoint), "transfer": bool(transfer)}
             options = fit(
                 cfg, options, split, chosen, **origin, backbone=given["backbone"], bands=dataset.options.bands
             )
@@ -157,26 +164,31 @@ def _absolute(path: str | Path | None) -> str | None:
     return str(Path(path).expanduser().absolute()) if path else None
 
 
-def _choose_start(cfg: Config, weights: str | None, transfer: str | None) -> tuple[Path | None, Path | None]:
-    """The file for the Runner to load, or else one to copy blocks from. Either is read now, for a clear error."""
+def _choose_start(
+    cfg: Config, weights: str | None, transfer: str | None
+) -> tuple[Path | None, Weights | None, Path | None]:
+    """The file for the Runner to load and, if it is ours, its content; or else a file to copy blocks from.
+
+    Either is read now, for a clear error.
+    """
     source = weights or (cfg.get("load_from") and weights_path(str(local_file(cfg.load_from))))
     if transfer and source:
         raise UserError(f"--transfer {transfer}: the run already starts from {source}. Give only one of the two.")
     if type_name(cfg.model) != "AerialDetector":
         if transfer:
             raise UserError(f"--transfer: is for an AerialDetector. Give {cfg.model.type} a load_from instead.")
-        return Path(source) if source else None, None
+        return Path(source) if source else None, None, None
     if source:
         try:
-            load_weights(source)
+            loaded = load_weights(source)
             if uses_our_loop(cfg):
-                return Path(source), None
+                return Path(source), loaded, None
         except UserError:
             if weights or not Path(source).is_file():  # a config's load_from may be any project's
                 raise
     if copied := transfer or source:
         read_source(copied)
-    return None, Path(copied) if copied else None
+    return None, None, Path(copied) if copied else None
 
 
 def _settle_lr_scaling(cfg: Config) -> None:

@@ -108,7 +108,8 @@ def _read(tree: Tree, options: DataOptions, part: Tree | None = None, named: str
             "found. Put images of the same names in a folder `images` beside `labels`, or give their folder with "
             "--data and the labels with --labels."
         )
-    sources = without_rivals(tree, [each for each in sources if any(each.images) or each.background], ledger)
+    sources = [each for each in sources if any(each.images) or each.background]
+    sources = without_rivals(tree, sources, ledger, oriented=bool(options.oriented))
     class_lists = ClassLists(labels)
     class_lists.assign(sources, description, ledger)
     for table in filter(None, (source.table for source in sources)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,24 +18,27 @@ from sora_det.datasets.readers.ledger import Ledger
 from sora_det.datasets.readers.source import LabelSource
 from sora_det.geometry.boxes import area
 
-_SET_ASIDE = re.compile(r"(?<![a-z])(old|backup|bak|unused|orig|original|oriented)(?![a-z])", re.IGNORECASE)
+_OLD, _ORIENTED, _UPRIGHT = "old|backup|bak|unused|orig|original", "oriented", "horizontal|hbb"
 
 
-def without_rivals(tree: Tree, sources: Sequence[LabelSource], ledger: Ledger) -> list[LabelSource]:
+def without_rivals(
+    tree: Tree, sources: Sequence[LabelSource], ledger: Ledger, *, oriented: bool = False
+) -> list[LabelSource]:
     """The sources to use, with no image in two formats or two folders. Earlier formats are preferred."""
     if len(sources) == 1:
         return list(sources)
+    stale = partial(_is_stale, tree, f"{_OLD}|{_UPRIGHT if oriented else _ORIENTED}")
     formats = list(dict.fromkeys(source.format for source in sources))
     with_images = {source.format for source in sources if source.found}
     kept: list[LabelSource] = []
     taken: dict[str | None, LabelSource] = {}
-    for source in sorted(sources, key=lambda each: (formats.index(each.format), _is_stale(tree, each))):
+    for source in sorted(sources, key=lambda each: (formats.index(each.format), stale(each))):
         if not source.found and source.format not in (with_images or formats[:1]):
             ledger.leave("unused_labels", f"{source.format.title} files whose images were not found", source.files)
             continue
         rivals = dict.fromkeys(taken[image] for image in source.images if image in taken)
         older = next((each for each in rivals if each.format is source.format and source.format.per_image), None)
-        if older and not (_is_stale(tree, source) > _is_stale(tree, older) or _same_files(older, source)):
+        if older and not (stale(source) > stale(older) or _same_files(older, source)):
             raise UserError(
                 f"{older.path} and {source.path}: both hold annotations. Choose one with --labels, by its path; or by "
                 "its name alone, for every folder of that name."
@@ -60,9 +64,10 @@ def _pass_over(source: LabelSource, message: str, ledger: Ledger) -> None:
     ledger.notes.say("other_labels", message)
 
 
-def _is_stale(tree: Tree, source: LabelSource) -> bool:
-    """Whether its name sets it aside, as `labels_old` does and `labels_v2` does not."""
-    return any(map(_SET_ASIDE.search, filter(LABEL_FOLDER.search, tree.below_root(source.folder))))
+def _is_stale(tree: Tree, words: str, source: LabelSource) -> bool:
+    """Whether one of the `words` in its name sets it aside, as `labels_old` does and `labels_v2` does not."""
+    pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+    return any(map(pattern.search, filter(LABEL_FOLDER.search, tree.below_root(source.folder))))
 
 
 def _same_files(first: LabelSource, second: LabelSource) -> bool:

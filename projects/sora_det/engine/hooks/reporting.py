@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from datetime import timedelta
 from pathlib import Path
 
+import msgspec
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -45,7 +45,9 @@ class ReportHook(Hook):
         self._write_history(runner)
 
     def _write_history(self, runner: Runner) -> None:
-        write_file(Path(runner.work_dir, HISTORY), json.dumps(runner.train_loop.history, indent=1))
+        """JSON has no NaN, so a value that is not finite is written as null."""
+        text = msgspec.json.encode(runner.train_loop.history, enc_hook=float)
+        write_file(Path(runner.work_dir, HISTORY), msgspec.json.format(text, indent=1))
 
     @master_only
     def before_train(self, runner: Runner) -> None:
