@@ -75,7 +75,8 @@ def geometry_options(cfg: Config, split: Split) -> dict[str, Any]:
     dataset = dataset_of(cfg, "train")
     section = "augmentation" if dataset.get("crops") is None else "crops"
     if type_name(dataset) == "AerialTrainingSet" and "rotate" not in (dataset.get(section) or {}):
-        degrees = chosen[f"train_dataloader.dataset.{section}.rotate"] = choose_rotation(split)
+        key, degrees = f"train_dataloader.dataset.{section}", choose_rotation(split)
+        chosen |= {f"{key}.rotate": degrees} if dataset.get(section) else {key: {"_delete_": True, "rotate": degrees}}
         if degrees == OBLIQUE_ROTATION:
             logger.info("The labels show an oblique view, so images are rotated by %d degrees at most.", degrees)
         elif degrees:
