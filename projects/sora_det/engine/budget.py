@@ -38,6 +38,7 @@ class Budget:
 
     Attributes:
         progress: from 0 to 1 over the time for training.
+        reserved: seconds that the caller needs after the run.
     """
 
     def __init__(self, minutes: float) -> None:
@@ -45,7 +46,7 @@ class Budget:
             raise UserError(f"minutes is {minutes!r}. Give a number above 0.")
         self.seconds = 60 * minutes
         self.epochs = max(MIN_EPOCHS, math.ceil(self.seconds / MAX_EPOCH_SECONDS))
-        self.progress = 0.0
+        self.progress = self.reserved = 0.0
         self.validation_pixels = 0
         self._validations: list[float] = []
         self._fastest = math.inf  # seconds per pixel of training; the first iterations are much slower
@@ -88,7 +89,7 @@ class Budget:
 
     @property
     def _end(self) -> float:
-        return self.seconds - min(self._validation_seconds + _FILES_SECONDS, MAX_RESERVE * self.seconds)
+        return self.seconds - self.reserved - min(self._validation_seconds + _FILES_SECONDS, MAX_RESERVE * self.seconds)
 
     @property
     def _epoch_seconds(self) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import all_gather_object
+from mmengine.dist import all_gather_object, is_main_process
 from mmengine.runner import Runner
 
 from sora_det.common.errors import UserError
@@ -25,6 +25,7 @@ from sora_det.engine.failures import disk_failure, loader_failure, out_of_memory
 from sora_det.engine.hooks.checkpoints import BEST, LAST
 from sora_det.engine.hooks.reporting import REPORT, ReportHook
 from sora_det.engine.initialisation import local_file
+from sora_det.engine.metric import metric_of
 from sora_det.engine.parallel import unwrap
 from sora_det.engine.session import build_runner, building, console, processes
 from sora_det.engine.settings import config_name, dotted, plain, type_name
@@ -34,6 +35,7 @@ from sora_det.models.own_parts import LOADING_KEYS
 from sora_det.weights.files import Weights, load_weights
 from sora_det.weights.spec import weights_path
 from sora_det.weights.transfer import read_source
+from sora_det.workflows.calibrate import calibrate_run, calibration_seconds
 from sora_det.workflows.config_data import follow_data
 from sora_det.workflows.fitting import SIDE, fit
 from sora_det.workflows.fitting_geometry import check_network, is_oriented
@@ -213,6 +215,8 @@ def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given
         if uses_our_loop(cfg):
             loop.stopwatch.started = started
             length = f"{loop.budget.seconds / 60:g} minutes" if loop.budget else length
+            if loop.budget:
+                loop.budget.reserved = _calibration_seconds(runner, loop.budget.seconds)
         images = len(getattr(dataset, "split", dataset))
         logger.info("Training on %d images for %s on %s, into %s.", images, length, device, folder)
         try:
@@ -220,6 +224,10 @@ def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given
                 runner.train()
         finally:
             _close(runner)
+        if uses_our_loop(cfg) and is_main_process():
+            spent = loop.budget.seconds if loop.budget else time.monotonic() - loop.stopwatch.started
+            if seconds := _calibration_seconds(runner, spent):
+                calibrate_run(folder / BEST, dataset.split, runner.val_dataloader.dataset.split, seconds, str(device))
     except Exception as error:
         failure = loader_failure(error)
         if failure is None and out_of_memory(error):
@@ -231,6 +239,11 @@ def _run(cfg: Config, device: torch.device, verbose: bool, started: float, given
         checkpoint = latest_checkpoint(folder)
         then = f" Then add --resume to go on from {checkpoint}." if checkpoint.exists() else ""
         raise UserError(f"{failure}{then}") from error
+
+
+def _calibration_seconds(runner: Runner, run_seconds: float) -> float:
+    metric, has_split = metric_of(runner.val_loop), hasattr(runner.train_dataloader.dataset, "split")
+    return calibration_seconds(run_seconds, metric.split if metric and has_split else None)
 
 
 def _check_portable(model: Any, folder: Path) -> None:
