@@ -7,7 +7,7 @@ from PIL import Image
 
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import open_dataset
-from sora_det.datasets.scale import TrainingScale, choose_side, choose_zoom, measure_scale, rounded
+from sora_det.datasets.scale import Scale, choose_side, choose_zoom, measure_scale, rounded
 from sora_det.datasets.training import Augmentation, Draw, TrainingSet
 from sora_det.datasets.training_images import TrainingImages
 
@@ -32,7 +32,7 @@ def painted_split(folder, images):
 
 def crops_of(split, count, **fields):
     settings = Cropping(**{"side": 128, "hsv": (0, 0, 0), **fields})
-    crops = CropSet(split, settings, TrainingImages(split, 640, TrainingScale(True, 1), settings.detail))
+    crops = CropSet(split, settings, TrainingImages(split, 640, Scale(True, 1), settings.detail))
     return [crops[Draw(0, index)] for index in range(count)]
 
 
@@ -85,7 +85,7 @@ def test_objects_appear_at_the_scale_of_prediction_and_large_images_fill_the_cro
 
 
 def test_an_epoch_covers_the_images_once_unless_its_length_is_given(sparse):
-    images = TrainingImages(sparse, 640, TrainingScale(True, 1))
+    images = TrainingImages(sparse, 640, Scale(True, 1))
     assert len(CropSet(sparse, Cropping(per_epoch=7), images)) == 7
     pixels = 360 * 640 + 640 * 50 + 640 * 640 * 2 / 3
     assert len(CropSet(sparse, Cropping(128), images)) == np.ceil(pixels / 128**2)

@@ -24,6 +24,7 @@ from helpers.deploy_cases import scene, write_weights
 from helpers.docs_pages import ROOT
 from helpers.flights import Flight, texture
 from helpers.predict_cases import save_photo, save_raster, save_video
+from helpers.rotated_data import write_bars
 from helpers.training_cases import ARCHITECTURE as NARROW
 from helpers.zoo_cases import NARROW_BASELINES, network_of
 from sora_det.engine.config import load_config
@@ -150,7 +151,13 @@ def site(path):
     write_layer(path / "trees.gpkg", Layer([shapely.box(x, y, x + 0.6, y + 0.6) for x, y in corners], {}, "EPSG:32633"))
 
 
+def ships(path):
+    bars = [(30, 30, 44, 12, 35), (90, 60, 50, 14, -60)]
+    write_bars(path, {"train": [bars] * 2, "val": [bars]})
+
+
 STAND_INS = {
+    **dict.fromkeys(("my_ships", "data/DOTA"), ships),
     "site": site,
     "card/": card,
     "DATA": visdrone,

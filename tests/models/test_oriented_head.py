@@ -9,7 +9,7 @@ from helpers.oriented_cases import turned
 from helpers.training_cases import ARCHITECTURE, narrow_network
 from helpers.zoo_cases import NO_BOXES, loss_of, noise, spec_of
 from sora_det.geometry import oriented
-from sora_det.geometry.decoding import decode_rows, encode_rows
+from sora_det.geometry.decoding import ANGLE_SCALE, decode_rows, encode_rows
 from sora_det.models.build import build_network, oriented_architecture
 from sora_det.models.detectors.network import total_loss
 from sora_det.models.detectors.one_stage import head_loss
@@ -45,6 +45,7 @@ def predictions(seed=0):
     generator = torch.Generator().manual_seed(seed)
     box_logits = torch.randn(1, len(ANCHORS), 4 * BINS + 3, generator=generator)
     box_logits[..., : 4 * BINS] -= 0.5 * (torch.arange(4 * BINS) % BINS)
+    box_logits[..., 4 * BINS :] /= ANGLE_SCALE
     return Predictions(box_logits, torch.randn(1, len(ANCHORS), 2, generator=generator) - 3, ANCHORS)
 
 
@@ -74,7 +75,9 @@ def test_the_moment_box_has_the_variances_of_the_pixels_in_the_box():
     covariance = np.cov(points[:, shapely.contains_xy(shapely.Polygon(turned(*row[:4], np.degrees(0.5))), *points)])
     box, (shear, *_) = encode_rows(row, np)
     assert (box[2:] - box[:2]) ** 2 / 12 == pytest.approx(np.diag(covariance), rel=0.01)
-    assert np.tanh(shear) == pytest.approx(covariance[0, 1] / np.sqrt(np.diag(covariance).prod()), abs=0.01)
+    assert np.tanh(ANGLE_SCALE * shear) == pytest.approx(
+        covariance[0, 1] / np.sqrt(np.diag(covariance).prod()), abs=0.01
+    )
 
 
 def test_the_overlap_is_close_to_the_true_iou():
@@ -85,7 +88,7 @@ def test_the_overlap_is_close_to_the_true_iou():
         [labels[:, [3, 3, 2, 3]], 2 * labels[:, 3] / labels[:, 2]]
     )
     boxes, angles = encode_rows(guesses, np)
-    moments = torch.tensor(np.column_stack([boxes, np.tanh(angles[:, 0])]), dtype=torch.float32)
+    moments = torch.tensor(np.column_stack([boxes, np.tanh(ANGLE_SCALE * angles[:, 0])]), dtype=torch.float32)
     errors = oriented_ciou(moments, torch.from_numpy(labels)).numpy() - [*map(iou, guesses, labels)]
     assert np.abs(errors).mean() < 0.05 and np.abs(errors).max() < 0.15
 

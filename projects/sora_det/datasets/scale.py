@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.objects import Objects
 from sora_det.geometry.resize import MAX_FRAME, PAD_MULTIPLE, has_camera_aspect
+from sora_det.geometry.training_scale import Scale
 
 LEAST_SIZE = 384
 """Images are not shrunk below this, however large their objects."""
@@ -21,27 +22,10 @@ PASSES = 1.5
 """Objects are shown larger than their least only while the run still covers the images this often."""
 
 _SPARSE_POINT_SIDE = 32
+TrainingScale = Scale
 
 
-class TrainingScale(NamedTuple):
-    """The fields of `sora_det.weights.spec.Scale`."""
-
-    frames: bool
-    zoom: float
-    gsd: float | None = None
-    object_sides: Sequence[float] = ()
-
-
-class _Scale(Protocol):
-    @property
-    def frames(self) -> bool: ...
-    @property
-    def zoom(self) -> float: ...
-    @property
-    def gsd(self) -> float | None: ...
-
-
-def measure_scale(split: Split, size: int, zoom: float | None = None) -> TrainingScale:
+def measure_scale(split: Split, size: int, zoom: float | None = None) -> Scale:
     """The scale at which a typical image has a long side of `size`, or else is resized by `zoom`.
 
     For mosaics `size` is only the side of a tile, and the zoom follows their objects.
@@ -50,7 +34,7 @@ def measure_scale(split: Split, size: int, zoom: float | None = None) -> Trainin
         zoom = choose_zoom(split)
     frames, zoom = zoom is None and _are_frames(split), zoom or size / typical_side(split)
     gsd = None if frames else _typical_gsd(split)
-    scale = TrainingScale(frames, zoom, gsd and gsd / zoom)
+    scale = Scale(frames, zoom, gsd and gsd / zoom)
     objects = Objects.of(split)
     if split.geometry == "point":
         sides = np.full(len(objects.labels), point_side(split, objects) * zoom)
@@ -58,10 +42,10 @@ def measure_scale(split: Split, size: int, zoom: float | None = None) -> Trainin
         sides = np.sqrt(objects.sides.prod(1)) * zoom * _relative_zooms(split, frames)[objects.images]
     order = np.argsort(objects.labels, kind="stable")
     by_class = np.split(sides[order], np.searchsorted(objects.labels[order], np.arange(1, len(split.classes))))
-    return scale._replace(object_sides=tuple(round(float(np.median(each)), 2) if len(each) else 0 for each in by_class))
+    return replace(scale, object_sides=tuple(round(float(np.median(each)), 2) if len(each) else 0 for each in by_class))
 
 
-def image_zooms(split: Split, size: int, scale: _Scale) -> np.ndarray:
+def image_zooms(split: Split, size: int, scale: Scale) -> np.ndarray:
     """`(I,)`: input pixels per pixel of each image. `sora_det.inference.scale` applies the same rule."""
     long_sides = split.shapes.max(1)
     zooms = np.where(scale.frames & (long_sides <= MAX_FRAME), size / long_sides, scale.zoom)
@@ -70,7 +54,7 @@ def image_zooms(split: Split, size: int, scale: _Scale) -> np.ndarray:
     return zooms
 
 
-def input_pixels(split: Split, size: int, scale: _Scale) -> int:
+def input_pixels(split: Split, size: int, scale: Scale) -> int:
     """The pixels of all images, at that scale."""
     return round(float((split.shapes.prod(1) * image_zooms(split, size, scale) ** 2).sum()))
 
@@ -103,7 +87,7 @@ def choose_zoom(split: Split, object_pixels: Sequence[float] = (10, 24), budget:
     return float(min(max(least, ample, floor), MAX_ENLARGEMENT))
 
 
-def choose_side(split: Split, size: int, scale: _Scale, least: int) -> int:
+def choose_side(split: Split, size: int, scale: Scale, least: int) -> int:
     """The crop's side: at least `least`, twice as long as nine in ten objects, and within the image."""
     objects = Objects.of(split)
     lengths = _object_sides(split, objects).max(1) * image_zooms(split, size, scale)[objects.images]
@@ -153,7 +137,7 @@ def _typical_gsd(split: Split) -> float | None:
 
 def _relative_zooms(split: Split, frames: bool) -> np.ndarray:
     """`(I,)`: what brings each image to the resolution of a typical one."""
-    scale = TrainingScale(frames, 1.0, None if frames else _typical_gsd(split))
+    scale = Scale(frames, 1.0, None if frames else _typical_gsd(split))
     return image_zooms(split, round(typical_side(split)) if frames else 1, scale)
 
 

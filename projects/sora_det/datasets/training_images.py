@@ -11,8 +11,9 @@ from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Sample
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.rotation import move_oriented
-from sora_det.datasets.scale import TrainingScale, image_zooms, measure_scale
+from sora_det.datasets.scale import image_zooms, measure_scale
 from sora_det.geometry import oriented
+from sora_det.geometry.training_scale import Scale
 
 
 class TrainingImages:
@@ -33,7 +34,7 @@ class TrainingImages:
         self,
         split: Split,
         size: int,
-        scale: TrainingScale | None = None,
+        scale: Scale | None = None,
         detail: float = 1,
         cache: Callable[[Split, np.ndarray], ImageCache] = ImageCache,
     ) -> None:

@@ -24,11 +24,11 @@ from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.dataset import check_images, open_dataset
 from sora_det.datasets.image_cache import ImageCache
 from sora_det.datasets.resolution import with_raster_gsds
-from sora_det.datasets.scale import TrainingScale, measure_scale
+from sora_det.datasets.scale import measure_scale
 from sora_det.datasets.training import Augmentation, Draw, Sample, TrainingSet
 from sora_det.datasets.training_images import TrainingImages
 from sora_det.models.losses.targets import GroundTruth
-from sora_det.weights.spec import Preprocessing, Scale
+from sora_det.weights.spec import Preprocessing
 
 logger = logging.getLogger("sora_det")
 
@@ -153,9 +153,8 @@ class AerialTrainingSet(AerialDataset):
             raise UserError("The augmentation's `rotate` would loosen upright boxes. Add --oriented, or leave it out.")
         super().__init__(data_root, "train", roles or {}, classes, options=options)
         self.split = with_raster_gsds(self.split.as_oriented() if oriented else self.split)
-        stored = preprocessing.scale
-        scale = TrainingScale(*structs.astuple(stored)) if stored else measure_scale(self.split, size)
-        self.preprocessing = structs.replace(preprocessing, size=size, scale=Scale(*scale))  # type: ignore[arg-type]
+        scale = preprocessing.scale or measure_scale(self.split, size)
+        self.preprocessing = structs.replace(preprocessing, size=size, scale=scale)
         cache = partial(_machine_cache, preprocessing, None if cache_gib is None else int(cache_gib * 2**30))
         images = TrainingImages(self.split, size, scale, getattr(settings, "detail", 1), cache)
         self.samples = (

@@ -21,6 +21,8 @@ from sora_det.geometry.distributions import expected_boxes
 
 ANGLE_OUTPUTS = 3
 """The shear, the cosine and the sine, which follow the four sides' logits."""
+ANGLE_SCALE = 4.0
+"""Those outputs are multiplied by this. Their weights start at 0, and would take a short run to grow large enough."""
 
 _MOMENT_WEIGHT = 2.0
 """At this, the moments and the cosine and sine have an equal say in the angle of a box of 2 by 1."""
@@ -45,7 +47,7 @@ def encode_rows(rows: Any, xp: ModuleType) -> tuple[Any, Any]:
     half = xp.stack([xp.hypot(width * cos, height * sin), xp.hypot(width * sin, height * cos)], -1) / 2
     shear = xp.arcsinh((width**2 - height**2) * cos * sin / (width * height + 1e-12))
     boxes = xp.concatenate([rows[..., :2] - half, rows[..., :2] + half], -1)
-    return boxes, xp.stack([shear, xp.cos(4 * angle), xp.sin(4 * angle)], -1)
+    return boxes, xp.stack([shear, xp.cos(4 * angle), xp.sin(4 * angle)], -1) / ANGLE_SCALE
 
 
 def _side_boxes(logits: Any, bins: int, anchors: Any, xp: ModuleType) -> Any:
@@ -60,7 +62,7 @@ def _side_boxes(logits: Any, bins: int, anchors: Any, xp: ModuleType) -> Any:
 
 def _oriented_rows(boxes: Any, outputs: Any, xp: ModuleType) -> Any:
     left, top, right, bottom = (boxes[..., i : i + 1] for i in range(4))
-    shear, cos4, sin4 = (outputs[..., i : i + 1] for i in range(ANGLE_OUTPUTS))
+    shear, cos4, sin4 = (ANGLE_SCALE * outputs[..., i : i + 1] for i in range(ANGLE_OUTPUTS))
     # The sides as shares of their sum, so that no square overflows in float16.
     scale = (right - left) + (bottom - top) + 1e-4
     across, down = (right - left) / scale, (bottom - top) / scale

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dist import all_gather_object, get_world_size
+from msgspec import structs
 
 from sora_det.common.errors import UserError
 from sora_det.common.memory import available_memory
@@ -23,7 +24,7 @@ from sora_det.engine.budget import Budget
 from sora_det.engine.settings import dotted, plain
 from sora_det.geometry.kinds import GEOMETRIES
 from sora_det.weights.files import Weights
-from sora_det.weights.spec import ModelSpec
+from sora_det.weights.spec import ModelSpec, Scale
 from sora_det.workflows.fitting_geometry import check_network, choose_geometry, geometry_options
 from sora_det.workflows.fitting_inputs import backbone_options, input_options
 
@@ -43,6 +44,7 @@ _PIXELS_PER_CORE_MINUTE = 15_000_000  # nominal, so that the choices do not vary
 _CORES_PER_GPU = 100
 _NARROW_CORE_MINUTES = 600
 _MAP_NMS_IOU = 0.5  # from straight above, objects do not hide each other
+_ANGLE_RATE_SHARE = 0.25  # the least, for weights that have yet to learn angles
 _FEW_OBJECTS = 500  # on a mosaic, whose held-out blocks then have under 100
 
 logger = logging.getLogger("sora_det")
@@ -104,10 +106,10 @@ def recipe_options(
     core_minutes = min(all_gather_object(cores)) * _minutes(cfg)
     known = start is not None and _knows(start, split, objects)
     size, scale = _choose_scale(cfg, given, split, core_minutes, start if known else None)
-    chosen: dict[str, Any] = {SIZE: size, **dotted(scale._asdict(), f"{SCALE}.")}
-    known = known and start is not None and start.geometry == split.geometry  # else the boxes are yet to be learned
+    chosen: dict[str, Any] = {SIZE: size, **dotted(structs.asdict(scale), f"{SCALE}.")}
+    new_angles = start is not None and split.geometry == "oriented" != start.geometry
     side, few = size, cfg.fit_to_data.get("few_labels")
-    few = few if few and known and count < few.objects else None
+    few = few if few and known and not new_angles and count < few.objects else None
     if crops := cfg.train_dataloader.dataset.get("crops"):
         least = few.crops.side if few else crops.side
         if scale.gsd:  # seen from straight above, at a scale that prediction will match
@@ -128,6 +130,7 @@ def recipe_options(
         chosen |= {RATE: few.rate, "default_hooks.frozen_norms": {"type": "FrozenNormHook"}}
     elif known:  # fewer labels can only adjust what many have taught
         share = min(math.sqrt(count / cfg.fit_to_data.get("full_rate_objects", 1)), 1)
+        share = max(share, _ANGLE_RATE_SHARE) if new_angles else share
         chosen[RATE] = float(f"{cfg.optim_wrapper.optimizer.lr * share:.2g}")
     narrow = (
         from_scratch and device.type == "cpu" and core_minutes < _NARROW_CORE_MINUTES and not _shapes_network(given)
@@ -181,7 +184,7 @@ def _knows(start: ModelSpec, split: Split, objects: Objects) -> bool:
 
 def _choose_scale(
     cfg: Config, given: Mapping[str, Any], split: Split, core_minutes: float, start: ModelSpec | None
-) -> tuple[int, scaling.TrainingScale]:
+) -> tuple[int, Scale]:
     """Weights that know the classes keep their scale, where it can be told what that is for this data."""
     native, mosaic = scaling.typical_side(split), scaling.is_mosaic(split)
     zoom = given.get(f"{SCALE}.zoom")

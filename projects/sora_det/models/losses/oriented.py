@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from sora_det.geometry.decoding import ANGLE_OUTPUTS, encode_rows
+from sora_det.geometry.decoding import ANGLE_OUTPUTS, ANGLE_SCALE, encode_rows
 from sora_det.models.heads.dfl import decode_boxes
 from sora_det.models.losses.assigner import PairListAssigner
 from sora_det.models.losses.ciou import ciou
 from sora_det.models.losses.task_aligned import TaskAlignedLoss
+
+_SHEAR_WEIGHT = 4.0
+"""Against the cosine and sine, whose errors cost less overlap."""
 
 
 class OrientedAssigner(PairListAssigner):
@@ -36,8 +40,8 @@ class OrientedLoss(TaskAlignedLoss):
     """`TaskAlignedLoss` with `oriented_ciou`, and with distribution focal loss on the moment box.
 
     Args:
-        angle_gain: of a fourth term, which regresses the angle outputs directly. It pulls as hard on a box that is
-            far off as on one that overlaps, and it alone sees the angle of a square.
+        angle_gain: of a fourth term, which regresses the angle outputs. It teaches a box that does not overlap yet,
+            and a square its angle, up to quarter turns.
     """
 
     def __init__(
@@ -50,9 +54,10 @@ class OrientedLoss(TaskAlignedLoss):
         self, box_logits: Tensor, anchors: Tensor, boxes: Tensor, weights: Tensor
     ) -> dict[str, tuple[Tensor, float]]:
         moment_boxes, wanted = encode_rows(boxes, torch)
-        errors = box_logits[:, -ANGLE_OUTPUTS:] - wanted
-        # Squared, so that where the angle is unclear the cosine and sine shrink, and yield to the moments.
-        angle = errors[:, 0].abs() + errors[:, 1:].square().sum(1) / 2
+        # Squared errors. With absolute ones, the many boxes that lie level would hold the few others at angle 0.
+        errors = (box_logits[:, -ANGLE_OUTPUTS:] - wanted) * ANGLE_SCALE
+        shear = F.huber_loss(errors[:, 0], torch.zeros_like(errors[:, 0]), reduction="none")
+        angle = _SHEAR_WEIGHT * shear + errors[:, 1:].square().sum(1) / 2
         overlap = oriented_ciou(decode_moments(box_logits, anchors), boxes)
         return {
             "loss_box": (((1 - overlap) * weights).sum(), self.box_gain),
@@ -62,8 +67,8 @@ class OrientedLoss(TaskAlignedLoss):
 
 
 def decode_moments(box_logits: Tensor, anchors: Tensor) -> Tensor:
-    """float32 `(..., 5)`: the xyxy moment box, and the correlation between x and y."""
-    correlation = box_logits[..., -ANGLE_OUTPUTS, None].float().tanh()
+    """float32 `(..., 5)`: the xyxy moment box, and the correlation between x and y, which takes no gradient."""
+    correlation = (ANGLE_SCALE * box_logits[..., -ANGLE_OUTPUTS, None].detach().float()).tanh()
     return torch.cat([decode_boxes(box_logits[..., :-ANGLE_OUTPUTS], anchors), correlation], -1)
 
 
