@@ -55,7 +55,7 @@ def test_boxes_and_regions_follow_their_pixels(data, recipe):
         ignored = covered(shapely.box(*sample.ignored.T), 128)
         green, spared, counted = green + is_green.sum(), spared + ignored.sum(), counted + (is_green & ~ignored).sum()
         angles += list(sample.boxes[:, 4])
-        assert ((sample.boxes[:, :2] >= 0) & (sample.boxes[:, :2] <= 128)).all()
+        assert (np.abs(sample.boxes[:, :2] - 64) < 64.001).all()
     assert missed < 0.01 * red and counted < 0.05 * green and spared < 2 * green
     assert np.median(fills) > 0.9 and min(fills) > 0.25  # a corner that an edge cuts off fills half of its box
     assert np.histogram(np.mod(angles, np.pi), 6, (0, np.pi))[0].min() > 3

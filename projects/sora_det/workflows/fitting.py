@@ -153,10 +153,11 @@ def follow_weights(cfg: Config, given: Mapping[str, Any], weights: Weights) -> N
         return
     weights.build()  # so that nothing but a network's description goes from the file into the config
     architecture = {key: value for key, value in weights.spec.architecture.items() if key != "with_cp"}
+    # A config's own `items` would import its classes, which the run's copy of the config could then not name.
     if "bbox_head" in architecture:
-        recipe = {key: value for key, value in cfg.model.bbox_head.items() if key in ("assigner", "loss")}
+        recipe = {key: value for key, value in dict.items(cfg.model.bbox_head) if key in ("assigner", "loss")}
         architecture["bbox_head"] = {**architecture["bbox_head"], **recipe}
-    cfg.model = {**{key: value for key, value in cfg.model.items() if key not in _NETWORK}, **architecture}
+    cfg.model = {**{key: value for key, value in dict.items(cfg.model) if key not in _NETWORK}, **architecture}
     # An option that contradicts the weights is then refused, not dropped.
     own = ("model.bbox_head.", "model.auxiliary")
     cfg.merge_from_dict({key: value for key, value in given.items() if key.startswith(own) and "_delete_" not in key})
