@@ -175,3 +175,6 @@ def test_oriented_boxes_are_outlined_and_saved_as_they_lie(show, tmp_path):
     assert [feature["properties"][name] for name in ("length_m", "width_m", "heading")] == [10, 2, 127]
     [label] = saved(page, "#save-labels", tmp_path / "labels.json")["annotations"]
     assert (label["bbox"], label["segmentation"]) == ([54, 22, 92, 76], [[66, 22, 146, 82, 134, 98, 54, 38]])
+    dataset = open_dataset(tmp_path / "labels.json")
+    [taught] = map(dataset.split, dataset.split_names)
+    np.testing.assert_allclose(taught.oriented_boxes(), ship.boxes, atol=1e-3)
