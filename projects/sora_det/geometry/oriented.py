@@ -59,7 +59,8 @@ def from_skewed(outlines: np.ndarray) -> np.ndarray:
 def enclosing(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """float64 `(N, 5)`: the least box at each of N angles around each of `(N, K, 2)` points."""
     origin = points[:, 0].astype(np.float64)
-    along, across = _turned(*(points - origin[:, None]).T, -angles)
+    x, y = (points - origin[:, None]).T
+    along, across = _turned(x, y, -angles)
     (left, right), (top, bottom) = ((values.min(0), values.max(0)) for values in (along, across))
     x, y = _turned((left + right) / 2, (top + bottom) / 2, angles)
     return np.stack([origin[:, 0] + x, origin[:, 1] + y, right - left, bottom - top, angles], 1)
@@ -193,10 +194,11 @@ def _clip(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
     to_low, to_high = ((limit - starts) / np.where(steps == 0, 1e-100, steps) for limit in (low, high))
     enter, leave = np.minimum(to_low, to_high).max(2).clip(0, 2), np.maximum(to_low, to_high).min(2).clip(-1, 1)
     frame_corners = np.where(np.stack([_ALONG, _ACROSS], 1) < 0, low, high)
-    along, across = _turned(*(frame_corners - rows[:, None, :2]).T, -rows[:, 4])
+    x, y = (frame_corners - rows[:, None, :2]).T
+    along, across = _turned(x, y, -rows[:, 4])
     inside = (np.abs(along) <= rows[:, 2] / 2) & (np.abs(across) <= rows[:, 3] / 2)
     points = np.concatenate([starts + enter[..., None] * steps, starts + leave[..., None] * steps, frame_corners], 1)
     visible = np.concatenate([enter <= leave, enter <= leave, inside.T], 1)
     any_visible = points[np.arange(len(rows)), visible.argmax(1)]
-    stand_in = np.where(visible.any(1)[:, None], any_visible, rows[:, :2].clip(low[:, 0], high[:, 0]))
+    stand_in = np.where(visible.any(1, keepdims=True), any_visible, rows[:, :2].clip(low[:, 0], high[:, 0]))
     return enclosing(np.where(visible[..., None], points, stand_in[:, None]), rows[:, 4])
