@@ -55,3 +55,11 @@ def test_steps_match_pytorchs_muon_and_adamw():
     for (parameter, twin), before in zip(twins.items(), start.parameters(), strict=True):
         moved, expected = parameter - before, twin.reshape(before.shape) - before
         assert (moved - expected).norm() < (0.05 if parameter in inner else 1e-4) * expected.norm()
+
+
+def test_wide_matrices_of_nearly_low_rank_get_the_plain_iterations_result():
+    torch.manual_seed(0)
+    u, _, vh = torch.linalg.svd(torch.randn(4, 32, 288), full_matrices=False)
+    matrices = u * torch.logspace(0, -6, 32) @ vh
+    expected = orthogonalise(matrices.double())
+    assert (orthogonalise(matrices) - expected).norm() < 1e-4 * expected.norm()
