@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from helpers.flights import Flight, texture
-from helpers.predict_cases import contents, records, save_photo, save_raster, scene
+from helpers.flights import FOCAL_35MM, Flight, texture, to_degrees
+from helpers.predict_cases import contents, records, save_photo, save_raster, save_video, scene
 from sora_det.inference.sources import find_sources
 from sora_det.media import rasters
 from sora_det.outputs.results_folder import ResultsFolder
@@ -128,3 +128,28 @@ def test_a_survey_shares_detection_features_and_matching(tmp_path, finder, monke
     assert (first + second == total).all() and (first < total).all() and first.all()
     for name in ("objects.geojson", "sightings.csv", "footprints.geojson"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
+
+
+def test_each_video_of_a_survey_goes_to_one_process(tmp_path, finder, as_rank):
+    flight, rng = Flight(), np.random.default_rng(0)
+    ground = np.clip(texture(rng), 95, 165)
+    ground[420:432, 444:456] = (255, 0, 0)
+    (tmp_path / "in").mkdir()
+    for name, north in (("a", 0), ("b", 6)):
+        poses = [np.array([east, north, 30, 90, -90, 0]) for east in (-8, 0, 8)]
+        save_video(tmp_path / "in" / f"{name}.mp4", [flight.render(rng, pose, ground, 0.2) for pose in poses], rate=1)
+        cues = [
+            f"{second + 1}\n00:00:0{second},000 --> 00:00:59,000\n[focal_len: {FOCAL_35MM}.00] [latitude: {y:.6f}] "
+            f"[longitude: {x:.6f}] [rel_alt: 30.0] [gb_yaw: 90.0 gb_pitch: -90.0 gb_roll: 0.0]\n\n"
+            for second, (x, y) in enumerate(to_degrees([pose[:2] for pose in poses]))
+        ]
+        (tmp_path / "in" / f"{name}.SRT").write_text("".join(cues))
+    pytest.importorskip("trackers")
+    alone = survey(tmp_path / "in", out=tmp_path / "alone", size=320)
+    for rank in range(2):
+        as_rank(rank, 2)
+        finder.seen = 0
+        shared = survey(tmp_path / "in", out=tmp_path / "out", size=320)
+        assert finder.seen == 3
+    assert shared == alone and alone.aligned == 6 and alone.confirmed["car"]
+    assert contents(tmp_path / "out")["objects.geojson"] == contents(tmp_path / "alone")["objects.geojson"]
