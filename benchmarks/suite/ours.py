@@ -179,6 +179,6 @@ def track(weights: Path, video: Path) -> Work:
 
 
 def export(weights: Path, to: str, **options: Any) -> Work:
-    for name in ("onnx", *["openvino"] * (to == "openvino"), *["nncf"] * ("int8" in options)):
+    for name in ("onnx", *["openvino"] * (to == "openvino")):
         import_silently(name)
     return lambda: exporting.export(weights, to, "model.xml" if to == "openvino" else "model.onnx", **options)

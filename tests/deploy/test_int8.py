@@ -1,10 +1,8 @@
 import json
 import shutil
 from dataclasses import replace
-from unittest.mock import MagicMock
 
 import msgspec
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -13,11 +11,13 @@ from helpers.deploy_cases import NARROW_SPEC, THIN, lively_network, scene, write
 from sora_det import UserError
 from sora_det.cli.main import main
 from sora_det.compat.signal_stack import openvino_core
-from sora_det.deploy.calibration import calibration_images
+from sora_det.deploy.calibration import calibrations
 from sora_det.deploy.exporter import Exporter
-from sora_det.inference.inputs import as_reader
+from sora_det.inference.runtimes.int8_layers import convolutions
 from sora_det.inference.runtimes.openvino_runtime import OpenVINORuntime, read_model
-from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
+from sora_det.models.fusion import fuse
+from sora_det.weights.files import Weights
+from sora_det.weights.spec import ModelSpec, Preprocessing
 from sora_det.workflows import export as workflow
 
 SPOILT = "backbone.stages.blocks.2.units.0.0"
@@ -46,16 +46,16 @@ def class_logits(export, image, integer_kernels=True):
 
 
 @pytest.mark.parametrize("target", ["openvino", "tensorrt"])
-def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, tmp_path):
-    exporter = Exporter(network_with_a_spike(), SPEC, target, tmp_path / "m", nms=False)
-    images = [scene(seed=seed, bands=4) for seed in range(2)]
-    first, *later = exporter.plans(images)
-    noisy = first.float_layers
-    assert noisy[0] == f"{SPOILT}.conv"
-    assert len(noisy) < len(later[-1].float_layers)
-    assert all(plan.symmetric == (target == "tensorrt") for plan in later)
+def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, tmp_path, monkeypatch):
+    network, images = network_with_a_spike(), [scene(seed=seed, bands=4) for seed in range(2)]
+    exporter, fused = Exporter(network, SPEC, target, tmp_path / "m", nms=False), fuse(network)
+    monkeypatch.setattr("sora_det.deploy.calibration.calibration_crops", lambda *_: images)
+    first, last = calibrations(Weights(SPEC, {}, tmp_path), fused, None, (0, 0.5))
+    noisy = convolutions(fused).keys() - first.means.keys()
+    assert f"{SPOILT}.conv" in noisy
+    assert last.means.keys() < first.means.keys()
 
-    export = exporter.in_int8(images, first)
+    export = exporter.in_int8(first, symmetric=True)
     exporter.check(export)
     if target == "openvino":
         nodes = read_model(openvino_core(), export).get_ops()
@@ -75,15 +75,6 @@ def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, t
     assert (class_logits(export, images[0]) - exact).std() < 1.2 * noise
 
 
-def test_calibration_sees_tiles_of_a_large_image_at_the_trained_scale():
-    pixels = np.zeros((100, 3400, 3), np.uint8)
-    pixels[:, ::8] = 200
-    split = MagicMock(__len__=lambda _: 1, source=lambda *_: as_reader(pixels), gsd=lambda _: 0.1)
-    images = list(calibration_images(split, Preprocessing(64, scale=Scale(frames=False, zoom=1, gsd=0.2))))
-    assert [image.shape for image in images] == [(50, 64, 3)] * 2
-    assert all((image[0, :, 0] == 100).sum() == 16 for image in images)
-
-
 def test_the_command_prints_both_scores(thin_weights, scenes, tmp_path, capsys):
     arguments = ["--to", "openvino", "--out", tmp_path / "m.xml", "--int8", scenes, "--json"]
     assert main(list(map(str, ["export", thin_weights, *arguments]))) == 0
@@ -97,8 +88,8 @@ def test_the_command_prints_both_scores(thin_weights, scenes, tmp_path, capsys):
 def test_more_layers_stay_in_float_until_the_loss_is_small(thin_weights, scenes, tmp_path, monkeypatch):
     counts, score = [], workflow._score
 
-    def in_int8(self, _, plan):
-        counts.append(len(plan.float_layers))
+    def in_int8(self, calibration, _):
+        counts.append(len(calibration.means))
         return self.in_float()
 
     monkeypatch.setattr(Exporter, "in_int8", in_int8)
@@ -107,7 +98,7 @@ def test_more_layers_stay_in_float_until_the_loss_is_small(thin_weights, scenes,
     monkeypatch.setattr(workflow, "_score", lambda *a, **k: replace(score(*a, **k), summary={"AP": next(points)}))
     monkeypatch.setattr("sora_det.inference.runtimes.selection.find_spec", lambda name: name == "onnxruntime" or None)
     result = workflow.export(thin_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
-    assert counts[0] == counts[1] < counts[2] == len(result.float_layers)
+    assert counts[0] == counts[1] > counts[2] >= counts[0] - len(result.float_layers)
     assert "AP       30.00   29.50   -0.50" in result.table()
     with pytest.raises(UserError, match=r"loses at least 3\.00 AP"):
         workflow.export(thin_weights, "onnx", tmp_path / "other.onnx", int8=scenes)

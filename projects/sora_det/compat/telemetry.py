@@ -1,4 +1,4 @@
-"""OpenVINO, NNCF and ONNX Runtime report their use to their makers, from the moment that they are imported."""
+"""OpenVINO and ONNX Runtime report their use to their makers, from the moment that they are imported."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sora_det.common.errors import UserError
 
 def silence_telemetry() -> None:
     """For this process only: no consent file is read or written."""
-    # OpenVINO and NNCF fall back on stubs of their own when the sender cannot be imported.
+    # OpenVINO falls back on a stub of its own when the sender cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 from sora_det.common.errors import UserError
+from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Kind, Split
 from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
-from sora_det.geometry.resize import PAD_VALUE, resize, to_canvas
+from sora_det.geometry.resize import resize, to_canvas
 from sora_det.inference.inputs import read_window
 from sora_det.inference.runtimes.int8_layers import PIXELS, Calibration, quantise_layers
 from sora_det.inference.runtimes.int8_maps import LEVELS, Grid, parts_of
 from sora_det.inference.scale import ScaleRule, SourceFacts
 from sora_det.inference.tiling.grid import Window
 from sora_det.models.detectors.network import Network
+from sora_det.weights.files import Weights
 from sora_det.weights.spec import Preprocessing
 
 CROPS = 32
@@ -73,10 +75,14 @@ def record(network: Network, crops: Iterable[np.ndarray]) -> Calibration:
     return Calibration(ranges, {name: torch.stack(each).mean(0) for name, each in recorder.inputs.items()})
 
 
-def with_float_layers(
-    calibration: Calibration, network: Network, crops: Sequence[np.ndarray], shares: Sequence[float]
-) -> list[Calibration]:
-    """Ever slower and more exact ones: each leaves the noisy layers in float, and at least its share of all."""
+def calibrations(weights: Weights, network: Network, train: Split, shares: Sequence[float]) -> list[Calibration]:
+    """The weights' own, or else one recorded on `train`, in ever slower and more exact forms.
+
+    Each leaves the noisy layers of the fused `network` in float, and at least its share of all.
+    """
+    calibration = Calibration.read(weights.extras, network, weights.path)
+    crops = list(islice(calibration_crops(train, weights.spec.preprocessing), _PROBES if calibration else None))
+    calibration = calibration or record(network, progress(crops, "Calibrating INT8", unit="crop"))
     noise = layer_noise(network, [to_canvas([crop], crop.shape[:2]) for crop in crops[:_PROBES]])
     noisy = sum(value > MAX_NOISE for value in noise.values())
     spared = dict.fromkeys(frozenset(islice(noise, max(noisy, math.ceil(share * len(noise))))) for share in shares)
@@ -109,29 +115,3 @@ class _Recorder(Calibration):
         else:
             self.grid(f"{name}.input", lambda: values)
         self.inputs[name].append(values.permute(0, 2, 3, 1).flatten(0, 2).mean(0))
-
-
-CALIBRATION_IMAGES = 64
-
-
-def calibration_images(split: Split, preprocessing: Preprocessing) -> Iterator[np.ndarray]:
-    """uint8 `(H, W, bands)` at the scale rule's zoom, from seeded images and, in a few large ones, seeded tiles."""
-    random, rule = np.random.default_rng(0), ScaleRule(preprocessing)
-    chosen = random.permutation(len(split))[:CALIBRATION_IMAGES].tolist()
-    for index in chosen:
-        reader = split.source(index, preprocessing.bands, preprocessing.value_range)
-        gsd, placed = split.gsd(index) or getattr(reader, "gsd", None), getattr(reader, "georeference", None)
-        windows = rule.plan(SourceFacts(reader.shape, gsd, georeferenced=placed is not None)).windows
-        wanted = CALIBRATION_IMAGES // len(chosen)
-        for place in random.permutation(len(windows)):
-            if (pixels := read_window(reader, windows[place], len(preprocessing.bands))) is not None:
-                yield _with_long_side(resize(pixels, windows[place].shape), preprocessing.size)
-                if not (wanted := wanted - 1):
-                    break
-
-
-def _with_long_side(image: np.ndarray, size: int) -> np.ndarray:
-    """Cut or padded, since the graph would resize an image of another long side."""
-    image = image[:size, :size]
-    spare = size - image.shape[1] if max(image.shape[:2]) < size else 0
-    return np.pad(image, ((0, 0), (0, spare), (0, 0)), constant_values=PAD_VALUE)

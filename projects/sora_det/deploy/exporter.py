@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from sora_det.common.errors import UserError
-from sora_det.compat.telemetry import import_silently, require
+from sora_det.compat.telemetry import require
 from sora_det.deploy.check import Difference, check
 from sora_det.deploy.converting import candidates_for, for_target, serialise, trace
-from sora_det.deploy.int8 import QuantisationPlan, quantise
-from sora_det.deploy.sensitivity import MAX_NOISE, layer_noise
+from sora_det.deploy.int8 import quantise
 from sora_det.deploy.tensorrt import check_limits
-from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.geometry.resize import Shape
+from sora_det.inference.runtimes.int8_layers import Calibration
 from sora_det.inference.runtimes.onnx_graphs import read_model
 from sora_det.models.detectors.network import Network
 from sora_det.models.fusion import fuse
 from sora_det.models.size import measure
 from sora_det.weights.exports import Details, Export
 from sora_det.weights.spec import ModelSpec
-
-_PROBES = 4
-_FLOAT_SHARES = (0, 0.1, 0.25, 0.5)
 
 
 class Exporter:
@@ -65,20 +59,10 @@ class Exporter:
     def in_float(self) -> Export:
         return serialise(self._model, self._spec, self._details, self._path)
 
-    def in_int8(self, images: Sequence[np.ndarray], plan: QuantisationPlan) -> Export:
-        """Calibrated on uint8 `(H, W, bands)` images of the model's size."""
-        target = self._details.target
-        traced = import_silently("onnx").load_model_from_string(self._traced) if target == "openvino" else self._model
-        model = quantise(traced, self._model, target, images, plan)
-        return serialise(model, self._spec, msgspec.structs.replace(self._details, int8=True), self._path)
-
-    def plans(self, images: Sequence[np.ndarray]) -> list[QuantisationPlan]:
-        """Ways to quantise, fastest first. All keep the noisy layers in float, and later ones ever more."""
-        noise = layer_noise(self._network, [to_canvas([image], image.shape[:2]) for image in images[:_PROBES]])
-        noisy = sum(value > MAX_NOISE for value in noise.values())
-        counts = [max(noisy, math.ceil(share * len(noise))) for share in _FLOAT_SHARES]
-        steps = [(noisy, True), *((count, self._details.target == "tensorrt") for count in counts)]
-        return [QuantisationPlan(tuple(noise)[:count], symmetric) for count, symmetric in dict.fromkeys(steps)]
+    def in_int8(self, calibration: Calibration, symmetric: bool) -> Export:
+        traced = quantise(self._traced, self._network, calibration, self._details.target, symmetric)
+        details = msgspec.structs.replace(self._details, int8=True)
+        return serialise(for_target(traced, self._spec, details), self._spec, details, self._path)
 
     def check(self, export: Export) -> Difference:
         if self._details.target == "tensorrt":

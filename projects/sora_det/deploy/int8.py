@@ -1,91 +1,133 @@
-"""Quantising a graph's network with NNCF. Resizing, decoding and NMS stay in float.
+"""Writing a `Calibration` into a traced ONNX graph, as QuantizeLinear and DequantizeLinear nodes.
 
-Weights get 7 bits. A processor without VNNI adds two 8-bit products in 16 bits, which saturate with 8-bit weights.
-On AVX2 that doubled the error of SORA-DET's logits, where the lost bit adds a twentieth to it.
+Resizing, decoding and NMS stay in float. Weights get the same 7 bits as in PyTorch, for the same reason.
 """
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from torch import Tensor, nn
 
-from sora_det.compat.protobuf_enums import allow_enum_unions
-from sora_det.compat.signal_stack import kept_signal_stack
 from sora_det.compat.telemetry import import_silently
-from sora_det.inference.runtimes import onnx_graphs, openvino_runtime
-from sora_det.weights.exports import INPUT, LOGITS
+from sora_det.inference.runtimes.int8_layers import Calibration, convolutions, per_filter, round_weights
+from sora_det.inference.runtimes.int8_maps import Grid
+
+_KEEP_VALUES = ("Concat", "Split", "Slice", "Resize", "MaxPool")
+"""Operators whose output lies within their input's range, so that a runtime can run them in 8 bits."""
+
+Range = tuple[float, float]
 
 
-class QuantisationPlan(NamedTuple):
-    """One way to quantise a network.
+def quantise(traced: bytes, network: nn.Module, calibration: Calibration, target: str, symmetric: bool) -> bytes:
+    """An INT8 copy of the trace of a fused network.
 
-    Attributes:
-        float_layers: the network's names of the convolutions to leave alone.
-        symmetric: whether activations are rounded in a range around 0. That is faster, but SiLU's outputs are nearly
-            all positive, so it wastes half of the levels.
+    Args:
+        symmetric: whether maps are rounded in a range around 0, which TensorRT requires. That is faster, but SiLU's
+            outputs are nearly all positive, so it wastes half of the levels.
     """
-
-    float_layers: tuple[str, ...] = ()
-    symmetric: bool = True
-
-
-def quantise(traced: Any, model: Any, target: str, images: Sequence[np.ndarray], plan: QuantisationPlan) -> Any:
-    """An INT8 copy of `model`, which is `converting.for_target(traced)`, calibrated on these images."""
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF has it look for a CUDA compiler
-    allow_enum_unions()
-    nncf = import_silently("nncf")
-    nncf.set_log_level(logging.ERROR)
-    scope = getattr(nncf, "Scope", None) or nncf.IgnoredScope  # its name in older releases
-
-    kernels = {f"detect.network.{name}.weight" for name in plan.float_layers}
-    spared = [node for node in traced.graph.node if node.op_type == "Conv" and node.input[1] in kernels]
-    assert len(spared) == len(kernels), "the tracer names each kernel after its module"
-    ignored = (_openvino_names if target == "openvino" else _onnx_names)(model, spared)
-    # NNCF draws its progress on standard output.
-    with contextlib.redirect_stdout(io.StringIO()), kept_signal_stack():
-        quantised = nncf.quantize(
-            model,
-            nncf.Dataset(images, lambda image: {INPUT: image[None]}),
-            preset=nncf.QuantizationPreset.PERFORMANCE if plan.symmetric else nncf.QuantizationPreset.MIXED,
-            subset_size=len(images),
-            ignored_scope=scope(names=ignored, validate=False),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
-        )
-    if target == "tensorrt":
-        _make_signed(quantised)
-    return quantised
-
-
-def _make_signed(model: Any) -> None:
-    """NNCF rounds what is never negative, such as the pixels, to uint8. TensorRT has only int8."""
     onnx = import_silently("onnx")
-    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "QuantizeLinear" and tensors[node.input[2]].data_type == onnx.TensorProto.UINT8:
-            step, zero = (onnx.numpy_helper.to_array(tensors[name]) for name in node.input[1:])
-            for name, value in zip(node.input[1:], (step * np.float32(255 / 127), zero.astype(np.int8)), strict=True):
-                tensors[name].CopyFrom(onnx.numpy_helper.from_array(np.asarray(value), name))
+    model, layers = onnx.load_model_from_string(traced), convolutions(network)
+    graph, writer = model.graph, _Writer(onnx)
+    kernels = {f"detect.network.{name}.weight": name for name in layers if f"{name}.input" in calibration.ranges}
+    convs = [
+        (node, kernels[node.input[1]]) for node in graph.node if node.op_type == "Conv" and node.input[1] in kernels
+    ]
+    inputs = [(node.input[0], calibration.ranges[f"{name}.input"], name in calibration.means) for node, name in convs]
+    sources, read = _ranges(graph.node, inputs)
+    # Most runtimes fuse the rounding into the layer that makes a map. TensorRT wants it at the layer that reads it.
+    ranges = read if target == "tensorrt" else sources
+
+    for node, name in convs:
+        if name in calibration.means:
+            node.input[1:] = writer.kernel(name, layers[name], calibration.means[name])
+    rounded: dict[str, str] = {}
+    for node in graph.node:
+        if node.op_type != "Shape":
+            node.input[:] = [rounded.get(name, name) for name in node.input]
+        writer.nodes.append(node)
+        for name in node.output:
+            if name in ranges:
+                rounded[name] = writer.map(name, *_grid(ranges[name], symmetric, signed=target == "tensorrt"))
+    used = {name for node in writer.nodes for name in node.input}
+    tensors = [each for each in (*graph.initializer, *writer.tensors) if each.name in used]
+    graph = onnx.helper.make_graph(writer.nodes, graph.name, graph.input, graph.output, tensors)
+    return onnx.helper.make_model(
+        graph, ir_version=model.ir_version, opset_imports=model.opset_import
+    ).SerializeToString()
 
 
-def _onnx_names(model: Any, spared: Sequence[Any]) -> list[str]:
-    inside = {node.name for node in onnx_graphs.middle(model, LOGITS).graph.node}
-    return [node.name for node in model.graph.node if node.name not in inside or node in spared]
+class _Writer:
+    """Collects the new graph's nodes and its new tensors."""
+
+    def __init__(self, onnx: Any) -> None:
+        self._onnx = onnx
+        self.nodes: list[Any] = []
+        self.tensors: list[Any] = []
+
+    def kernel(self, name: str, conv: nn.Conv2d, mean: Tensor) -> list[str]:
+        """A convolution's weight and bias. The bias takes back what rounding adds to the output for the mean input."""
+        codes, steps = round_weights(conv.weight)
+        error = (conv.weight - codes * steps[:, None, None, None]).sum((2, 3)).numpy()
+        bias = (error * per_filter(conv, mean.numpy())).sum(1) + (0 if conv.bias is None else conv.bias.numpy())
+        zeros = np.zeros(len(steps), np.int8)
+        parts = self._constants(f"{name}.weight", codes=codes.numpy().astype(np.int8), step=steps.numpy(), zero=zeros)
+        return [
+            self._node("DequantizeLinear", parts, f"{name}.weight/rounded", axis=0),
+            *self._constants(name, bias=bias),
+        ]
+
+    def map(self, name: str, step: np.ndarray, zero: np.ndarray) -> str:
+        grid = self._constants(name, step=step, zero=zero)
+        codes = self._node("QuantizeLinear", [name, *grid], f"{name}/codes")
+        return self._node("DequantizeLinear", [codes, *grid], f"{name}/rounded")
+
+    def _constants(self, owner: str, **arrays: np.ndarray) -> list[str]:
+        self.tensors += [self._onnx.numpy_helper.from_array(value, f"{owner}/{key}") for key, value in arrays.items()]
+        return [f"{owner}/{key}" for key in arrays]
+
+    def _node(self, operator: str, inputs: Sequence[str], output: str, **settings: int) -> str:
+        self.nodes.append(self._onnx.helper.make_node(operator, inputs, [output], output, **settings))
+        return output
 
 
-def _openvino_names(model: Any, spared: Sequence[Any]) -> list[str]:
-    for node in model.get_ops():
-        node.set_friendly_name(node.get_friendly_name())  # a name that was never set would change in a copy
-    inside = {node.get_friendly_name() for node in openvino_runtime.middle(model, LOGITS).get_ops()}
-    names = [node.get_friendly_name() for node in model.get_ops() if node.get_friendly_name() not in inside]
-    makers = {name: node for node in model.get_ops() for output in node.outputs() for name in output.get_names()}
-    for conv in spared:
-        node = makers[conv.output[0]]
-        while "Convolution" not in node.get_type_name():  # the bias is a node of its own
-            node = node.input_value(0).get_node()
-        names.append(node.get_friendly_name())
-    return names
+def _ranges(
+    nodes: Sequence[Any], inputs: Sequence[tuple[str, Sequence[float], bool]]
+) -> tuple[dict[str, Range], dict[str, Range]]:
+    """The range to round over for each map that feeds an INT8 convolution: where it is made, and where it is read.
+
+    `inputs` has each convolution's input, its range, and whether it runs in INT8. Maps that are joined share a range.
+    """
+    makers, joined = {name: node for node in nodes for name in node.output}, DisjointSet()
+    for name, _, _ in inputs:
+        joined.add(name)
+        for source in _sources(name, makers):
+            joined.add(source)
+            joined.merge(name, source)
+    shared: dict[str, Range] = {}
+    for name, (low, high), _ in inputs:
+        least, most = shared.get(joined[name], (0, 0))
+        shared[joined[name]] = min(least, low), max(most, high)
+    read = {name: shared[joined[name]] for name, _, in_int8 in inputs if in_int8}
+    return {source: read[name] for name in read for source in _sources(name, makers)}, read
+
+
+def _sources(name: str, makers: Mapping[str, Any]) -> Iterator[str]:
+    """The maps whose values this one holds."""
+    if (node := makers.get(name)) is None or node.op_type not in _KEEP_VALUES:
+        yield name
+    else:
+        for each in node.input if node.op_type == "Concat" else node.input[:1]:
+            yield from _sources(each, makers)
+
+
+def _grid(span: Range, symmetric: bool, *, signed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The step, and the zero in the codes' type. What is never negative needs no sign, but TensorRT has only int8."""
+    low, high = span
+    if signed or (symmetric and low < 0):
+        return np.array(max(-low, high, 1e-6) / 127, np.float32), np.array(0, np.int8)
+    grid = Grid.over(low, high)
+    return np.array(grid.step, np.float32), np.array(grid.zero, np.uint8)

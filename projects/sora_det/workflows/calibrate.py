@@ -18,7 +18,7 @@ from sora_det.common.progress import progress
 from sora_det.datasets.annotations import NAMELESS, Kind, Split
 from sora_det.datasets.dataset import DataOptions, Dataset, check_images, open_dataset
 from sora_det.datasets.identity import was_trained_on
-from sora_det.deploy.calibration import calibration_crops, record, with_float_layers
+from sora_det.deploy.calibration import calibrations
 from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.detections import Detections
@@ -206,10 +206,8 @@ def _add_int8(weights: Weights, train: Split, val: Split, dense: Sequence[Detect
         spec = msgspec.structs.replace(weights.spec, int8=finding)
         return replace(weights, spec=spec, extras={**weights.extras, **tensors})
 
-    network = fuse(weights.build(), in_place=True)
-    crops = list(calibration_crops(train, weights.spec.preprocessing))
-    calibration, attempts = record(network, progress(crops, "Calibrating INT8", unit="crop")), []
-    for each in with_float_layers(calibration, network, crops, _FLOAT_SHARES):
+    attempts: list[Any] = []
+    for each in calibrations(weights, fuse(weights.build(), in_place=True), train, _FLOAT_SHARES):
         tensors = each.tensors()
         if not has_int8_kernels() or not each.means:
             cause = "the processor that calibrated it could not run it" if each.means else "it spoils every layer"

@@ -13,25 +13,21 @@ import msgspec
 from sora_det.common.errors import UserError
 from sora_det.common.limits import MAX_SIZE
 from sora_det.common.progress import progress
-from sora_det.compat.telemetry import require
 from sora_det.datasets.annotations import Split
-from sora_det.datasets.dataset import DataOptions, check_images, open_dataset
-from sora_det.deploy.calibration import calibration_images
+from sora_det.datasets.dataset import DataOptions, open_dataset
 from sora_det.deploy.saving import destination, save
-from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.resize import PAD_MULTIPLE, Shape
 from sora_det.inference.detector import MAX_BATCH, Detector
-from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.runtimes.loading import Model, load_model
 from sora_det.inference.runtimes.table import TARGETS
-from sora_det.inference.splits import detect_split, detection_limit, score_split
+from sora_det.inference.splits import detect_split, detection_limit
 from sora_det.weights.exports import Export
 from sora_det.weights.spec import ModelSpec
-from sora_det.workflows.test import check_classes
 
 if TYPE_CHECKING:
     from sora_det.deploy.exporter import Exporter
+    from sora_det.weights.files import Weights
 
 logger = logging.getLogger("sora_det")
 
@@ -39,6 +35,8 @@ MAX_DROP = 0.7
 MAX_ROWS = 10_000
 MAX_INPUT_PIXELS = 32 * 1920 * 1080
 """The check has to run one such input."""
+
+_FLOAT_SHARES = (0, 0.1, 0.25, 0.5)
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,8 @@ def export(
         size: the long side at which the export sees an image. By default the weights'.
         frame, batch: fix the input's height and width, and its number of images. By default they are free.
         max_detections: the rows that the graph gives other programs. By default the weights' limit.
-        int8: a data set. The export is calibrated on its training split and scored on its validation split.
+        int8: a data set. The export is scored on its validation split. Its training split calibrates weights
+            that hold no calibration.
         max_drop: the most points of the protocol's headline score that INT8 may cost.
     """
     _check_options(to, size, frame, batch, max_detections, max_drop)
@@ -111,22 +110,17 @@ def export(
     if int8 is not None:
         if not network.fixed_shapes:
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
-        require("nncf")
-        dataset = open_dataset(int8, data_options)
-        train, val = dataset.for_training()
-        # Where this data has the split that the weights were validated on, `val` might hold their training images.
-        if (held_out := original.spec.held_out) and (own := dataset.split(None, held_out)).identify()[1] == held_out[1]:
-            val = own
-        check_classes([original], val)
-        check_images(val)
+        from sora_det.workflows.calibrate import calibration_splits
+
+        train, val = calibration_splits(original, open_dataset(int8, data_options))
 
     from sora_det.deploy.exporter import Exporter
 
-    exporter = Exporter(network, original.spec, to, path, nms=nms, frame=frame, batch=batch)
+    exporter = Exporter(network, original.without("int8", "skipping").spec, to, path, nms=nms, frame=frame, batch=batch)
     model = exporter.in_float()
     result = Exported(path, *exporter.check(model))
     if int8 is not None:
-        model, result = _quantise(exporter, original, train, val, max_drop, result)
+        model, result = _quantise(exporter, original, train, val, to, max_drop, result)
     save(model)
     if nms and not model.details.nms:
         logger.info(
@@ -167,15 +161,21 @@ def _changed(spec: ModelSpec, size: int | None, max_detections: int | None) -> M
 
 
 def _quantise(
-    exporter: Exporter, original: Model, train: Split, val: Split, max_drop: float, result: Exported
+    exporter: Exporter, original: Weights, train: Split, val: Split, to: str, max_drop: float, result: Exported
 ) -> tuple[Export, Exported]:
     """The first INT8 model that loses little enough, with as few layers in float as that allows."""
-    images = list(progress(calibration_images(train, original.spec.preprocessing), "Reading"))
+    from sora_det.deploy.calibration import calibrations
+    from sora_det.inference.runtimes.int8_layers import convolutions
+    from sora_det.models.fusion import fuse
+
+    network = fuse(original.build(), in_place=True)
+    ever_slower = calibrations(original, network, train, _FLOAT_SHARES)
+    attempts = [(ever_slower[0], True)] * (to != "tensorrt") + [(each, to == "tensorrt") for each in ever_slower]
     before, drops = _score(original, val, "Scoring float"), []
-    for plan in exporter.plans(images):
-        layers = plan.float_layers
-        logger.info("Calibrating on %d images of %s, with %d layers in float.", len(images), train.name, len(layers))
-        model = exporter.in_int8(images, plan)
+    for calibration, symmetric in attempts:
+        layers = tuple(name for name in convolutions(network) if name not in calibration.means)
+        logger.info("Quantising with %d layers in float.", len(layers))
+        model = exporter.in_int8(calibration, symmetric)
         after = _score(model, val, "Scoring INT8", device="cpu")
         drops.append(before.summary[before.headline] - after.summary[before.headline])
         if drops[-1] <= max_drop:
@@ -189,7 +189,7 @@ def _quantise(
 
 
 def _score(model: Model, split: Split, label: str, device: str | None = None) -> Scores:
-    protocol = POINTS if model.spec.geometry == "point" else None
-    detector = Detector.for_scoring(model, device=device, max_detections=detection_limit(split, protocol))
-    detections = list(progress(detect_split(detector, split), label, total=len(split)))
-    return score_split(split, detections, list(map(one_per_object, detections)), detector.thresholds, protocol)
+    from sora_det.workflows.calibrate import main_scores
+
+    detector = Detector.for_scoring(model, device=device, max_detections=detection_limit(split))
+    return main_scores(model.spec, split, list(progress(detect_split(detector, split), label, total=len(split))))

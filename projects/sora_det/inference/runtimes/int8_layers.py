@@ -125,16 +125,12 @@ class _Kernel:
     """A convolution's integer weights for inputs on these grids, each for so many channels."""
 
     def __init__(self, conv: nn.Conv2d, inputs: Sequence[tuple[int, Grid]], mean: Tensor) -> None:
-        def per_filter(values: np.ndarray) -> np.ndarray:
-            """`(O, I / groups)`: the values of each filter's input channels."""
-            return values.reshape(conv.groups, -1).repeat(conv.out_channels // conv.groups, 0)
-
         steps, zeros = np.repeat([grid for _, grid in inputs], [count for count, _ in inputs], 0).T
-        scaled = conv.weight * torch.from_numpy(per_filter(steps.astype(np.float32)))[..., None, None]
+        scaled = conv.weight * torch.from_numpy(per_filter(conv, steps.astype(np.float32)))[..., None, None]
         codes, scales = round_weights(scaled)
         # The bias also takes back what rounding the weights adds to the output for the mean input.
         sums, exact = codes.sum((2, 3)).numpy() * scales.numpy()[:, None], scaled.sum((2, 3)).numpy()
-        shift = ((exact - sums) * per_filter(mean.numpy() / steps) - sums * per_filter(zeros)).sum(1)
+        shift = ((exact - sums) * per_filter(conv, mean.numpy() / steps) - sums * per_filter(conv, zeros)).sum(1)
         bias = torch.from_numpy(shift.astype(np.float32)) + (0 if conv.bias is None else conv.bias)
         # oneDNN pads with code 0, and is a sixth slower if it is told of another. Copying the input costs less.
         fill = zeros.round().clip(0, 255).astype(np.uint8)
@@ -157,6 +153,11 @@ def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The weights as whole numbers of 7 bits, and each filter's step."""
     steps = weight.abs().amax((1, 2, 3)).clamp(min=1e-30) / WEIGHT_LEVELS
     return (weight / steps[:, None, None, None]).round_(), steps
+
+
+def per_filter(conv: nn.Conv2d, values: np.ndarray) -> np.ndarray:
+    """`(O, I / groups)`: of one value for each input channel, those that each filter reads."""
+    return values.reshape(conv.groups, -1).repeat(conv.out_channels // conv.groups, 0)
 
 
 def convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
