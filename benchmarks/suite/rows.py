@@ -46,6 +46,11 @@ class Scene(NamedTuple):
         return self._weights("weights.ours") / "ours.safetensors"
 
     @property
+    def calibrated(self) -> File:
+        """`ours` as `train` leaves weights where INT8 passes validation. They have no gate."""
+        return job("weights.calibrated", self.ours, self.data(0, 4)) / "ours.safetensors"
+
+    @property
     def theirs(self) -> File:
         return self._weights("peers.weights") / "theirs.pt"
 
@@ -76,19 +81,19 @@ def pair(name: str, small: int, make: Callable[[int], tuple], *, factor: int = 1
 
 def predict_commands(scene: Scene, source: File, *extra: str, ours: File | None = None, **theirs: Any) -> tuple:
     """Both sides' commands, which write drawings and boxes."""
-    mine = job("ours.sora_det", "predict", source, "--weights", ours or scene.ours, *CPU, *extra)
+    mine = job("ours.sora_det", "predict", source, "--weights", ours or scene.calibrated, *CPU, *extra)
     settings = {"model": scene.theirs, "imgsz": scene.size, "device": "cpu", "save_txt": True, **theirs}
     return COMMAND, mine, "`yolo predict`", job("peers.yolo", "predict", source=source, **settings)
 
 
 def predict_calls(scene: Scene, source: File) -> tuple:
     theirs = job("peers.predict", scene.theirs, source, imgsz=scene.size, device="cpu", save=True, save_txt=True)
-    return PYTHON, job("ours.predict", scene.ours, source), "`YOLO.predict`", theirs
+    return PYTHON, job("ours.predict", scene.calibrated, source), "`YOLO.predict`", theirs
 
 
 def detect_calls(scene: Scene, **ours: Any) -> tuple:
     theirs = job("peers.detect", scene.theirs, scene.photos(12), imgsz=scene.size)
-    return PYTHON, job("ours.detect", scene.ours, scene.photos(12), **ours), "`YOLO.predict`", theirs
+    return PYTHON, job("ours.detect", scene.calibrated, scene.photos(12), **ours), "`YOLO.predict`", theirs
 
 
 def start_up() -> Iterator[Row]:
@@ -97,7 +102,7 @@ def start_up() -> Iterator[Row]:
     )
     yield Row("start-predict", "one photo to its drawing and boxes", *predict_commands(USUAL, USUAL.photo))
     ours, theirs = (
-        job("ours.script", USUAL.ours, USUAL.photo),
+        job("ours.script", USUAL.calibrated, USUAL.photo),
         job("peers.script", USUAL.theirs, USUAL.photo, USUAL.size),
     )
     yield Row("start-script", "a new program: import, load, one photo", PYTHON, ours, "`YOLO.predict`", theirs)
@@ -241,7 +246,7 @@ def detecting() -> Iterator[Row]:
 
 def extras() -> Iterator[Row]:
     photos = USUAL.photos()
-    ours = job("ours.detect", USUAL.ours, photos, tta=True)
+    ours = job("ours.detect", USUAL.calibrated, photos, tta=True)
     theirs = job("peers.detect", USUAL.theirs, photos, imgsz=544, augment=True)
     yield Row("tta", "4 calls, each 6 views of up to 544 px", PYTHON, ours, "`augment`: 3 such views", theirs)
 
@@ -261,7 +266,7 @@ def tiling() -> Iterator[Row]:
     def calls(scene: Scene, times: int, tile: int | str = 512, words: str = "tiles of 512") -> tuple:
         height, width = (round(side * times**0.5) for side in (700, 1300))
         photo = job("inputs.mosaic", scene.photo, (height, width)) / "mosaic.jpg"
-        ours = job("ours.tile", scene.ours, photo, scene.photo, tile)
+        ours = job("ours.tile", scene.calibrated, photo, scene.photo, tile)
         peer = job("peers.tile", scene.theirs, photo, scene.photo, 512)
         return f"{width} x {height} to boxes, {words}", PYTHON, ours, "SAHI, slices of 512", peer
 
@@ -279,7 +284,7 @@ def video() -> Iterator[Row]:
 
     def tracked(frames: int) -> tuple:
         ours, theirs = (
-            job("ours.track", USUAL.ours, clip(frames)),
+            job("ours.track", USUAL.calibrated, clip(frames)),
             job("peers.track", USUAL.theirs, clip(frames), USUAL.size),
         )
         return f"{frames} frames to tracks", PYTHON, ours, "`YOLO.track`, BoT-SORT", theirs
@@ -354,15 +359,15 @@ def steady(name: str, images: int, ours: dict[str, Any], theirs: dict[str, Any],
     return Row(name, words, PYTHON, mine, "`YOLO.train`", job("peers.steady", data, **theirs, **both))
 
 
-def frames(name: str, words: str, count: int, theirs: dict[str, Any], **both: Any) -> Row:
-    ours = job("ours.detect", FRAME.ours, FRAME.photos(count), **both)
+def frames(name: str, words: str, count: int, theirs: dict[str, Any], precision: str | None = None, **both: Any) -> Row:
+    ours = job("ours.detect", FRAME.calibrated, FRAME.photos(count), precision=precision, **both)
     peer = job("peers.detect", FRAME.theirs, FRAME.photos(count), imgsz=FRAME.size, **theirs, **both)
     return Row(name, f"{count} {words} from file to boxes, {FRAME.words}", PYTHON, ours, "`YOLO.predict`", peer)
 
 
 def photo_4k(name: str, **both: Any) -> Row:
     photo = job("inputs.mosaic", SLICE.photo, (2160, 3840)) / "mosaic.jpg"
-    ours = job("ours.tile", SLICE.ours, photo, SLICE.photo, "auto", **both)
+    ours = job("ours.tile", SLICE.calibrated, photo, SLICE.photo, "auto", **both)
     peer = job("peers.tile", SLICE.theirs, photo, SLICE.photo, SLICE.size, **both)
     words = f"{both['calls']} calls, 3840 x 2160 to boxes at full resolution"
     return Row(name, words, PYTHON, ours, "SAHI, slices of 640", peer)
@@ -373,7 +378,8 @@ CPU_STEADY = {"batch": 4, "step": 32, "warmup": 2, "timed": 8, "device": "cpu"}
 
 def headline() -> Iterator[Row]:
     yield steady("steady-train", 48, {}, {}, **CPU_STEADY)
-    yield frames("frame", "calls", 48, {})
+    yield frames("frame", "calls", 32, {})
+    yield frames("frame-float32", "calls in float32", 32, {}, "float32")
     yield photo_4k("photo-4k", calls=2)
 
 

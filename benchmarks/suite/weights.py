@@ -7,15 +7,20 @@ on the images, and their class scores are moved until a chosen number of cells p
 from __future__ import annotations
 
 import math
+from itertools import islice
 from pathlib import Path
 
+import msgspec
 import torch
 
 from sora_det.datasets.dataset import open_dataset
+from sora_det.deploy.calibration import calibration_crops, record
 from sora_det.geometry.resize import fitted_shape, to_canvas
 from sora_det.media.images import read_image
 from sora_det.models.build import build_network
-from sora_det.weights.files import save_weights
+from sora_det.models.fusion import fuse
+from sora_det.weights.files import load_weights, save_weights
+from sora_det.weights.quantisation import Quantisation
 from sora_det.weights.spec import ModelSpec, Preprocessing, Scale
 
 CONF = 0.25
@@ -68,6 +73,14 @@ def ours(data: Path, size: int, *, cells: int, faint: int, small_boxes: bool) ->
     if small_boxes:
         shrink_boxes(network.head.box)
     save_weights(Path("ours.safetensors"), spec, network.state_dict())
+
+
+def calibrated(weights: Path, data: Path) -> None:
+    """An input: `ours.safetensors`, with INT8 on by default. Untrained weights have no AP to validate it by."""
+    plain = load_weights(weights)
+    crops = islice(calibration_crops(open_dataset(data).split("val"), plain.spec.preprocessing), 4)
+    spec = msgspec.structs.replace(plain.spec, int8=Quantisation(enabled=True))
+    save_weights(Path("ours.safetensors"), spec, {**plain.state, **record(fuse(plain.build()), crops).tensors()})
 
 
 def theirs(data: Path, size: int, *, cells: int, faint: int, small_boxes: bool) -> None:
