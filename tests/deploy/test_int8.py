@@ -55,7 +55,7 @@ def test_a_kernel_that_rounding_would_spoil_is_found_and_left_in_float(target, t
     assert f"{SPOILT}.conv" in noisy
     assert last.means.keys() < first.means.keys()
 
-    export = exporter.in_int8(first, symmetric=True)
+    export = exporter.in_int8(first)
     exporter.check(export)
     if target == "openvino":
         nodes = read_model(openvino_core(), export).get_ops()
@@ -88,17 +88,17 @@ def test_the_command_prints_both_scores(thin_weights, scenes, tmp_path, capsys):
 def test_more_layers_stay_in_float_until_the_loss_is_small(thin_weights, scenes, tmp_path, monkeypatch):
     counts, score = [], workflow._score
 
-    def in_int8(self, calibration, _):
+    def in_int8(self, calibration):
         counts.append(len(calibration.means))
         return self.in_float()
 
     monkeypatch.setattr(Exporter, "in_int8", in_int8)
     monkeypatch.setattr(Exporter, "check", lambda *_: (0, 0))
-    points = iter([30, 20, 21, 29.5, 30, 20, 21, 25, 27, 26])
+    points = iter([30, 21, 29.5, 30, 21, 25, 27, 26])
     monkeypatch.setattr(workflow, "_score", lambda *a, **k: replace(score(*a, **k), summary={"AP": next(points)}))
     monkeypatch.setattr("sora_det.inference.runtimes.selection.find_spec", lambda name: name == "onnxruntime" or None)
     result = workflow.export(thin_weights, "onnx", tmp_path / "m.onnx", int8=scenes)
-    assert counts[0] == counts[1] > counts[2] >= counts[0] - len(result.float_layers)
+    assert counts[0] > counts[1] >= counts[0] - len(result.float_layers)
     assert "AP       30.00   29.50   -0.50" in result.table()
     with pytest.raises(UserError, match=r"loses at least 3\.00 AP"):
         workflow.export(thin_weights, "onnx", tmp_path / "other.onnx", int8=scenes)

@@ -59,8 +59,8 @@ class Exporter:
     def in_float(self) -> Export:
         return serialise(self._model, self._spec, self._details, self._path)
 
-    def in_int8(self, calibration: Calibration, symmetric: bool) -> Export:
-        traced = quantise(self._traced, self._network, calibration, self._details.target, symmetric)
+    def in_int8(self, calibration: Calibration) -> Export:
+        traced = quantise(self._traced, self._network, calibration, self._details.target)
         details = msgspec.structs.replace(self._details, int8=True)
         return serialise(for_target(traced, self._spec, details), self._spec, details, self._path)
 

@@ -22,13 +22,8 @@ _KEEP_VALUES = ("Concat", "Split", "Slice", "Resize", "MaxPool")
 Range = tuple[float, float]
 
 
-def quantise(traced: bytes, network: nn.Module, calibration: Calibration, target: str, symmetric: bool) -> bytes:
-    """An INT8 copy of the trace of a fused network.
-
-    Args:
-        symmetric: whether maps are rounded in a range around 0, which TensorRT requires. That is faster, but SiLU's
-            outputs are nearly all positive, so it wastes half of the levels.
-    """
+def quantise(traced: bytes, network: nn.Module, calibration: Calibration, target: str) -> bytes:
+    """An INT8 copy of the trace of a fused network."""
     onnx = import_silently("onnx")
     model, layers = onnx.load_model_from_string(traced), convolutions(network)
     graph, writer = model.graph, _Writer(onnx)
@@ -51,7 +46,7 @@ def quantise(traced: bytes, network: nn.Module, calibration: Calibration, target
         writer.nodes.append(node)
         for name in node.output:
             if name in ranges:
-                rounded[name] = writer.map(name, *_grid(ranges[name], symmetric, signed=target == "tensorrt"))
+                rounded[name] = writer.map(name, *_grid(ranges[name], signed=target == "tensorrt"))
     used = {name for node in writer.nodes for name in node.input}
     tensors = [each for each in (*graph.initializer, *writer.tensors) if each.name in used]
     graph = onnx.helper.make_graph(writer.nodes, graph.name, graph.input, graph.output, tensors)
@@ -124,10 +119,10 @@ def _sources(name: str, makers: Mapping[str, Any]) -> Iterator[str]:
             yield from _sources(each, makers)
 
 
-def _grid(span: Range, symmetric: bool, *, signed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The step, and the zero in the codes' type. What is never negative needs no sign, but TensorRT has only int8."""
+def _grid(span: Range, *, signed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The step, and the zero in the codes' type. TensorRT's `signed` codes lie around 0, which wastes half on SiLU."""
     low, high = span
-    if signed or (symmetric and low < 0):
+    if signed:
         return np.array(max(-low, high, 1e-6) / 127, np.float32), np.array(0, np.int8)
     grid = Grid.over(low, high)
     return np.array(grid.step, np.float32), np.array(grid.zero, np.uint8)

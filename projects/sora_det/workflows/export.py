@@ -120,7 +120,7 @@ def export(
     model = exporter.in_float()
     result = Exported(path, *exporter.check(model))
     if int8 is not None:
-        model, result = _quantise(exporter, original, train, val, to, max_drop, result)
+        model, result = _quantise(exporter, original, train, val, max_drop, result)
     save(model)
     if nms and not model.details.nms:
         logger.info(
@@ -161,7 +161,7 @@ def _changed(spec: ModelSpec, size: int | None, max_detections: int | None) -> M
 
 
 def _quantise(
-    exporter: Exporter, original: Weights, train: Split, val: Split, to: str, max_drop: float, result: Exported
+    exporter: Exporter, original: Weights, train: Split, val: Split, max_drop: float, result: Exported
 ) -> tuple[Export, Exported]:
     """The first INT8 model that loses little enough, with as few layers in float as that allows."""
     from sora_det.deploy.calibration import calibrations
@@ -169,13 +169,11 @@ def _quantise(
     from sora_det.models.fusion import fuse
 
     network = fuse(original.build(), in_place=True)
-    ever_slower = calibrations(original, network, train, _FLOAT_SHARES)
-    attempts = [(ever_slower[0], True)] * (to != "tensorrt") + [(each, to == "tensorrt") for each in ever_slower]
     before, drops = _score(original, val, "Scoring float"), []
-    for calibration, symmetric in attempts:
+    for calibration in calibrations(original, network, train, _FLOAT_SHARES):
         layers = tuple(name for name in convolutions(network) if name not in calibration.means)
         logger.info("Quantising with %d layers in float.", len(layers))
-        model = exporter.in_int8(calibration, symmetric)
+        model = exporter.in_int8(calibration)
         after = _score(model, val, "Scoring INT8", device="cpu")
         drops.append(before.summary[before.headline] - after.summary[before.headline])
         if drops[-1] <= max_drop:
