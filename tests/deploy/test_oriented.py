@@ -18,13 +18,14 @@ from helpers.deploy_cases import (
 )
 from sora_det import Detector, UserError
 from sora_det.deploy import check, graph
+from sora_det.deploy.calibration import record
 from sora_det.deploy.exporter import Exporter
-from sora_det.deploy.int8 import QuantisationPlan
 from sora_det.deploy.saving import save
 from sora_det.geometry import oriented
 from sora_det.geometry.detections import Detections, suppress
 from sora_det.inference.runtimes.sparse_head import SparseHeadNetwork
 from sora_det.inference.runtimes.torch_runtime import TorchRuntime
+from sora_det.models.fusion import fuse
 from sora_det.workflows.export import export
 
 EXACT = {"precision": "float32", "scoring": True}
@@ -77,7 +78,7 @@ def test_openvino_exports_in_float_and_int8(weights, tmp_path):
     save(exporter.in_float())
     assert_like_the_weights(tmp_path / "m.xml", weights)
     image = scene((64, 64))
-    int8 = exporter.in_int8([image], QuantisationPlan(symmetric=False))
+    int8 = exporter.in_int8(record(fuse(lively_network(ORIENTED_SPEC)), [image]))
     assert exporter.check(int8).is_small
     exact, rounded = (Detector(model, **EXACT)(image) for model in (weights, int8))
     assert np.median(oriented.iou(exact.boxes[:30, None], rounded.boxes).max(1)) > 0.8

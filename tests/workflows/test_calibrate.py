@@ -18,7 +18,7 @@ from sora_det.datasets.scenes import write_scenes
 from sora_det.deploy.calibration import calibration_crops
 from sora_det.inference.inputs import as_reader
 from sora_det.inference.runtimes.onednn import has_kernels
-from sora_det.weights.files import load_weights
+from sora_det.weights.files import load_weights, save_weights
 from sora_det.weights.spec import Preprocessing, Scale
 from sora_det.workflows import calibrate as workflow
 from sora_det.workflows.train import train
@@ -124,6 +124,8 @@ def test_training_calibrates_and_fine_tuning_inherits_nothing(scenes, lenient, t
     assert first.spec.int8 and first.extras
     second = trained("second", weights=first.path)
     assert second.spec.int8 is None and not second.extras
+    save_weights(first.path, first.spec, second.state)
+    assert load_weights(first.path).spec.int8 is None
 
 
 def test_only_runs_that_are_long_and_have_enough_objects_give_time():

@@ -103,7 +103,9 @@ def load_weights(path: str | Path | None = None) -> Weights:
     if len(spec.classes) > MAX_CLASSES:
         raise UserError(f"{path}: has too many classes: the limit is {MAX_CLASSES:,}. {_USE_OURS}")
     extras = {name: state.pop(name) for name in list(state) if is_extra(name)}
-    return Weights(spec, state, path, extras)
+    # A description that was copied to other tensors, as in fine-tuning, says nothing of their shortcuts.
+    absent = [name for name, prefix in SHORTCUTS.items() if not any(each.startswith(prefix) for each in extras)]
+    return Weights(spec, state, path, extras).without(*absent)
 
 
 def is_extra(name: str) -> bool:

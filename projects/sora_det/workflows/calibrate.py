@@ -139,7 +139,8 @@ def add_shortcuts(
     sample = val.subset(order)
     dense = list(_detect(weights, sample, "float32", device, dense_end))
     if "int8" in shortcuts:
-        weights = _add_int8(weights.without("int8"), train, sample.subset(range(len(dense))), dense, int8_end)
+        scored, seconds = sample.subset(range(len(dense))), time.monotonic() - start
+        weights = _add_int8(weights.without("int8"), train, scored, dense, int8_end, seconds)
     if "skipping" in shortcuts:
         weights = calibrate_skipping(weights, train, val, order[: len(dense)].tolist(), dense, deadline)
     return weights
@@ -199,8 +200,13 @@ def _sample(val: Split, spec: ModelSpec) -> np.ndarray:
     return order
 
 
-def _add_int8(weights: Weights, train: Split, val: Split, dense: Sequence[Detections], deadline: float) -> Weights:
-    """With as few layers in float as validation allows. If it allows none, the fastest stays for those who ask."""
+def _add_int8(
+    weights: Weights, train: Split, val: Split, dense: Sequence[Detections], deadline: float, seconds: float
+) -> Weights:
+    """With as few layers in float as validation allows. If it allows none, the fastest stays for those who ask.
+
+    The first try is validated for the `seconds` that `dense` took, even past the deadline: less would show nothing.
+    """
 
     def stored(finding: Quantisation, tensors: dict[str, Any]) -> Weights:
         spec = msgspec.structs.replace(weights.spec, int8=finding)
@@ -212,7 +218,8 @@ def _add_int8(weights: Weights, train: Split, val: Split, dense: Sequence[Detect
         if not has_int8_kernels() or not each.means:
             cause = "the processor that calibrated it could not run it" if each.means else "it spoils every layer"
             return stored(Quantisation(reason=f"INT8 was not validated: {cause}"), tensors)
-        rounded = list(_detect(stored(Quantisation(), tensors), val, "int8", "cpu", deadline))
+        end = deadline if attempts else max(deadline, time.monotonic() + seconds)
+        rounded = list(_detect(stored(Quantisation(), tensors), val, "int8", "cpu", end))
         if attempts and len(rounded) < attempts[0].spec.int8.images:  # a smaller sample cannot overrule a larger
             break
         scored = val.subset(range(len(rounded)))
