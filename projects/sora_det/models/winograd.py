@@ -44,7 +44,7 @@ def gradients(x: Tensor, kernel: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     k, size = kernel.shape[-1], _group_size(x, kernel)
     flipped = _matrices(k).kernel.flip(1)
     weights = _transform_kernel(flipped, kernel.permute(2, 3, 0, 1))
-    sums, parts = torch.empty_like(weights), []
+    sums, parts = torch.empty_like(weights), list[Tensor]()
     for images, gradient in zip(x.split(size), dy.split(size), strict=True):
         tiling = _tiling(*images.shape[:3], k)
         tiles = tiling.inputs(gradient)
