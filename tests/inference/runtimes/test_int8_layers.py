@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from helpers.deploy_cases import NARROW_SPEC, THIN, lively_network, scene
 from sora_det import Detector, UserError
 from sora_det.deploy.calibration import record
+from sora_det.geometry.resize import resize
 from sora_det.inference.runtimes import int8_layers, torch_runtime
 from sora_det.inference.runtimes.int8_layers import MEANS, RANGES, Calibration, Int8Conv, quantise_layers
 from sora_det.inference.runtimes.int8_maps import ACTIVATIONS, Grid, Int8Map, Part
@@ -133,8 +134,14 @@ def test_int8_is_the_default_and_float32_is_exact(weights):
     expected, found = Detector(weights.without("int8"), precision="float32", **options)(image), default(image)
     np.testing.assert_array_equal(exact(image).scores, expected.scores)
     assert 0 < np.abs(found.scores[:20] - expected.scores[:20]).mean() < 0.03
-    tta = [Detector(weights, precision=each, tta=True, **options)(image).scores[:9] for each in (None, "float32")]
-    assert 0 < np.abs(np.subtract(*tta)).mean() < 0.03
+
+
+def test_tta_runs_in_int8(weights, monkeypatch):
+    monkeypatch.setattr("sora_det.deploy.calibration.RANGE_QUANTILE", 1)
+    views = [resize(each, (side * 3 // 4, side)) for side in (96, 128, 160) for each in (scene(), scene()[:, ::-1])]
+    weights = replace(weights, extras=record(fuse(weights.build()), views).tensors())
+    found, expected = (Detector(weights, precision=each, tta=True, conf=0.02)(scene()) for each in ("int8", "float32"))
+    assert 0 < np.abs(found.scores[:20] - expected.scores[:20]).mean() < 0.03
 
 
 def test_int8_runs_only_where_it_was_allowed_or_is_asked_for(weights, monkeypatch):
