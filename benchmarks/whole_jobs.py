@@ -6,10 +6,10 @@ flight   the folder's photos, spread evenly. They have no labels, so the boxes a
 mosaic   a 5 cm GeoTIFF of `--ground`, mirrored to fill it, with a few labelled cuttings of val frames.
 crowded  a 4K sheet of nine val frames, with no GSD.
 
-SAHI has its defaults, with slices of the weights' size, and gets our fused network and NMS through its model
-interface. We run `predict` three times: in float32 on all ground, then skipping, then also in INT8. The ratios between
-those say where the lead comes from. Each time is processor time, and includes loading the weights. AP is that of the
-boxes that the timed run wrote, so at the weights' thresholds, and lower than a benchmark's.
+SAHI has its defaults, with slices of the weights' size, and gets our fused network and NMS through its model interface.
+We run `predict` three times: in float32 on all ground, then skipping, then with its defaults, which add INT8. The
+ratios between those say where the lead comes from. Each time is processor time, and includes loading the weights. AP is
+that of the boxes that the timed run wrote, so at the weights' thresholds, and lower than a benchmark's.
 """
 
 from __future__ import annotations
@@ -42,11 +42,6 @@ from sora_det.workflows.predict import predict
 
 MOSAIC_SIDE, MOSAIC_GSD = 3264, 0.05
 CUTTINGS, CUTTING_SIDE = 12, 96
-STEPS = {
-    "scale and tiles": {"precision": "float32"},
-    "skipping": {"precision": "float32", "skip": True},
-    "INT8": {"precision": "int8", "skip": True},
-}
 
 
 class OurNetwork(DetectionModel):
@@ -140,7 +135,13 @@ def quality(out: Path, split: Split | None) -> str:
 def measure(name: str, files: Sequence[Path], split: Split | None, args: argparse.Namespace, folder: Path) -> None:
     """Print a table row for each way to do one job. The last column is its gain over the row before."""
     seconds: list[float] = []
-    for step, options in {**({} if args.no_peer else {"SAHI": None}), **STEPS}.items():
+    gate = load_weights(args.weights).spec.skipping
+    steps = {
+        "scale and tiles": {"precision": "float32"},
+        "skipping": {"precision": "float32", "skip": bool(gate and gate.enabled)},
+        "INT8": {},
+    }
+    for step, options in {**({} if args.no_peer else {"SAHI": None}), **steps}.items():
         out, start, notes = folder / f"{name} {step}", time.process_time(), ""
         if options is None:
             with_sahi(files, args.weights, out)
@@ -167,9 +168,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_jpeg(folder / "warm.jpg", np.zeros((64, 64, 3), np.uint8))  # so that no timed run pays for an import
-        predict(
-            folder / "warm.jpg", weights=args.weights, out=folder / "warm", drawings=False, size=64, **STEPS["INT8"]
-        )
+        predict(folder / "warm.jpg", weights=args.weights, out=folder / "warm", drawings=False, size=64)
         if args.flight:
             photos = sorted(args.flight.iterdir())
             measure("flight", [photos[index] for index in spread(len(photos), args.photos)], None, args, folder)

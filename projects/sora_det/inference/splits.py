@@ -16,6 +16,9 @@ from sora_det.evaluation.record import boxes_to_keep
 from sora_det.evaluation.scores import Scores
 from sora_det.evaluation.thresholds import counts_at
 from sora_det.geometry.detections import Detections
+from sora_det.inference.ensemble import stored_thresholds
+from sora_det.inference.exclusive import one_per_object
+from sora_det.weights.spec import ModelSpec
 
 if TYPE_CHECKING:
     from sora_det.inference.detector import Detector
@@ -52,3 +55,9 @@ def score_split(
     else:
         scores = score(split, detections, protocol, max_detections)
     return scores if scores.counts else replace(scores, counts=counts_at(split, distinct, thresholds, radius))
+
+
+def main_scores(spec: ModelSpec, split: Split, detections: Sequence[Detections]) -> Scores:
+    """Under the protocol that `test` would choose, of `Detector.for_scoring`'s detections."""
+    thresholds, protocol = stored_thresholds([spec], spec.classes), POINTS if spec.geometry == "point" else None
+    return score_split(split, detections, list(map(one_per_object, detections)), thresholds.tolist(), protocol)

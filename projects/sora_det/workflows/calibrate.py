@@ -19,16 +19,13 @@ from sora_det.datasets.annotations import NAMELESS, Kind, Split
 from sora_det.datasets.dataset import DataOptions, Dataset, check_images, open_dataset
 from sora_det.datasets.identity import was_trained_on
 from sora_det.deploy.calibration import calibrations
-from sora_det.evaluation.names import POINTS
 from sora_det.evaluation.scores import Scores
 from sora_det.geometry.detections import Detections
 from sora_det.inference.detector import Detector
-from sora_det.inference.ensemble import stored_thresholds
-from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.runtimes.int8_layers import has_int8_kernels
 from sora_det.inference.runtimes.loading import Model, load_model
 from sora_det.inference.scale import ScaleRule, SourceFacts
-from sora_det.inference.splits import detect_split, detection_limit, score_split
+from sora_det.inference.splits import detect_split, detection_limit, main_scores
 from sora_det.models.fusion import fuse
 from sora_det.weights.exports import Export
 from sora_det.weights.files import SHORTCUTS, Weights, is_archive, load_weights, save_weights
@@ -166,12 +163,6 @@ def calibrate_run(path: Path, train: Split, val: Split, seconds: float, device: 
         return
     for line in shortcut_lines(shortcut_facts(weights.spec)):
         logger.info("%s", line)
-
-
-def main_scores(spec: ModelSpec, split: Split, detections: Sequence[Detections]) -> Scores:
-    """Under the protocol that `test` would choose, of `Detector.for_scoring`'s detections."""
-    thresholds, protocol = stored_thresholds([spec], spec.classes), POINTS if spec.geometry == "point" else None
-    return score_split(split, detections, list(map(one_per_object, detections)), thresholds.tolist(), protocol)
 
 
 def judge(before: Scores, after: Scores, split: Split) -> Quantisation:

@@ -21,7 +21,7 @@ from sora_det.geometry.resize import PAD_MULTIPLE, Shape
 from sora_det.inference.detector import MAX_BATCH, Detector
 from sora_det.inference.runtimes.loading import Model, load_model
 from sora_det.inference.runtimes.table import TARGETS
-from sora_det.inference.splits import detect_split, detection_limit
+from sora_det.inference.splits import detect_split, detection_limit, main_scores
 from sora_det.weights.exports import Export
 from sora_det.weights.spec import ModelSpec
 
@@ -187,7 +187,5 @@ def _quantise(
 
 
 def _score(model: Model, split: Split, label: str, device: str | None = None) -> Scores:
-    from sora_det.workflows.calibrate import main_scores
-
     detector = Detector.for_scoring(model, device=device, max_detections=detection_limit(split))
     return main_scores(model.spec, split, list(progress(detect_split(detector, split), label, total=len(split))))

@@ -61,7 +61,7 @@ def shortcut_lines(facts: dict[str, Any]) -> list[str]:
         msgspec.convert(facts["int8"], Quantisation | None),
         msgspec.convert(facts["skipping"], Skipping | None),
     )
-    findings = {
+    findings: dict[str, Any] = {
         "INT8": (int8, int8 and int8.finding),
         "Skipping": (gate, gate and (gate.reason or f"it lost {gate.lost:,} of {gate.found:,} objects in validation")),
     }

@@ -47,7 +47,7 @@ class Calibration:
         layers, ranges, means = convolutions(network), {}, {}
         for name, value in extras.items():
             if name.startswith(RANGES):
-                sound = _is_vector(value, 2) and value[0] <= value[1]
+                sound = _is_vector(value, 2) and bool(value[0] <= value[1])
                 ranges[name.removeprefix(RANGES)] = value.tolist() if sound else ()
             elif name.startswith(MEANS):
                 layer = layers.get(name.removeprefix(MEANS))
@@ -94,7 +94,7 @@ class Int8Conv(nn.Module):
         self.grids.observe(self.origin, x)
         if (shape := self._shapes.get(x.shape)) is None:
             conv = self.conv
-            geometry = zip(x.shape[2:], conv.kernel_size, conv.stride, conv.padding, conv.dilation, strict=True)
+            geometry: Any = zip(x.shape[2:], conv.kernel_size, conv.stride, conv.padding, conv.dilation, strict=True)
             sides = ((n + 2 * pad - gap * (side - 1) - 1) // step + 1 for n, side, step, pad, gap in geometry)
             shape = self._shapes[x.shape] = torch.Size((x.shape[0], conv.out_channels, *sides))
         return Deferred(partial(self._evaluate, x), shape, self.origin, self, self._activation)
@@ -135,7 +135,8 @@ class _Kernel:
         # oneDNN pads with code 0, and is a sixth slower if it is told of another. Copying the input costs less.
         fill = zeros.round().clip(0, 255).astype(np.uint8)
         self._fill = fill if np.ptp(fill) else fill[0]
-        self._padding, inner = (conv.padding, (0, 0)) if fill.any() else ((0, 0), conv.padding)
+        self._padding: Any = conv.padding if fill.any() else (0, 0)
+        inner = (0, 0) if fill.any() else conv.padding
         geometry = (conv.stride, inner, conv.dilation, conv.groups)
         prepack = torch.ops.onednn.qconv_prepack.default
         self._weight = PackedWeight(partial(prepack, codes.to(torch.int8).contiguous(), scales, 1.0, 0, *geometry))
@@ -143,7 +144,7 @@ class _Kernel:
         self._convolve = torch.ops.onednn.qconv_pointwise.default
 
     def __call__(self, parts: Sequence[Part], activation: str, grid: Grid | None) -> np.ndarray | Tensor:
-        x = torch.from_numpy(joined_codes(parts, self._padding, self._fill).transpose(0, 3, 1, 2))  # type: ignore[arg-type]
+        x = torch.from_numpy(joined_codes(parts, self._padding, self._fill).transpose(0, 3, 1, 2))
         output = (1.0, 0, torch.float32) if grid is None else (grid.step, int(grid.zero), None)
         y = self._convolve(x, 1.0, 0, self._weight[x.shape], *self._arguments, *output, activation, [], "")
         return y if grid is None else y.numpy().transpose(0, 2, 3, 1)
@@ -178,7 +179,7 @@ def quantise_layers(network: nn.Module, calibration: Calibration) -> None:
         else:
             network.set_submodule(name, Int8Conv(conv, name, calibration))
     if isinstance(network, Network) and type(network).normalise is Network.normalise:
-        network.normalise = _Pixels(network, calibration)  # type: ignore[method-assign]
+        network.normalise = _Pixels(network, calibration)  # type: ignore[method-assign, assignment]
 
 
 class _Pixels:
