@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import platform
-from functools import cache
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 _HEAP_BYTES = 64 << 20
-_HUGE_PAGED_BYTES = 4 << 30
 
 
 def keep_freed_memory() -> None:
@@ -19,7 +16,6 @@ def keep_freed_memory() -> None:
     takes up to a quarter of its time.
     """
     _set({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
-    _ask_for_huge_pages()
 
 
 def keep_feature_maps() -> None:
@@ -28,27 +24,6 @@ def keep_feature_maps() -> None:
     Blocks of up to half a heap come from the heaps, and with this padding a stream's empty heaps are not unmapped.
     """
     _set({_M_MMAP_THRESHOLD: _HEAP_BYTES // 2, _M_TOP_PAD: _HEAP_BYTES})
-
-
-@cache
-def _ask_for_huge_pages() -> None:
-    """Have the heap's next gigabytes in huge pages, which many systems give only on request and which spare the TLB.
-
-    The block is never touched, so it takes only address space, and it stays in the heap once it is freed.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    import resource  # not on Windows
-
-    if any(
-        resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
-    ):
-        return
-    libc, size = ctypes.CDLL(None), ctypes.c_size_t(_HUGE_PAGED_BYTES)
-    libc.malloc.restype = ctypes.c_void_p
-    if block := libc.malloc(size):
-        libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(block))
 
 
 def _set(settings: dict[int, int]) -> None:
