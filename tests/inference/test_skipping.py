@@ -102,9 +102,11 @@ def test_empty_ground_costs_no_pass():
 
 @pytest.mark.parametrize("gate", [bright_cells, lambda image: bright_cells(image) * np.nan])
 def test_a_crowd_or_a_broken_gate_gets_the_dense_pass_and_no_other(gate):
-    image, finder = paint(SHAPE, scattered(np.random.default_rng(0), SHAPE, 150)), ShapeFinder(1000)
+    shape = (256, 320)
+    corners = np.argwhere(np.ones((4, 5)))[:, ::-1] * 64 + 20
+    image, finder = paint(shape, np.hstack([corners, corners + 9])), ShapeFinder(320)
     found = skipping(finder, gate)(image)
-    assert (found.skipped, finder.passes) == (0, [(1, SHAPE)])
+    assert (found.skipped, finder.passes) == (0, [(1, shape)])
     assert_same(found, Detector(finder)(image))
 
 
