@@ -22,6 +22,7 @@ from sora_det.datasets.annotations import Split
 from sora_det.datasets.augment import Sample
 from sora_det.datasets.crops import Cropping, CropSet
 from sora_det.datasets.image_cache import ImageCache
+from sora_det.datasets.objects import Objects
 from sora_det.datasets.scale import TrainingScale
 from sora_det.datasets.training import Draw
 from sora_det.datasets.training_images import TrainingImages
@@ -31,11 +32,12 @@ from sora_det.weights.skipping import CELL
 from sora_det.weights.spec import Preprocessing
 
 STEPS = 3000
-SIDE, BATCH, RATE = 96, 32, 0.01
+SIDE, BATCH, RATE = 96, 24, 0.01
 
-_ON_OBJECTS = 0.35
-_PASTED, _UNKNOWN = 0.25, 0.15
+_ON_OBJECTS = 0.4
+_PASTED, _UNKNOWN = 0.25, 0.1
 """The shares of the other crops that get a labelled object, and a plain blob."""
+_SHIFT, _MISS_COST = 0, 2
 _LEAST_SIDE = 4  # smaller objects count neither way
 _READING_SHARE = 0.25
 
@@ -69,9 +71,10 @@ def train_gate(split: Split, preprocessing: Preprocessing, deadline: float = mat
 def gate_loss(logits: Tensor, centres: Tensor, inside: Tensor, empty: Tensor) -> Tensor:
     """Each object must open a cell at its centre, and should open all of its own. One open cell costs a whole patch,
     so empty ground is judged by the highest logit of each block of cells. The targets are `cell_targets`."""
-    missed = (F.softplus(-F.max_pool2d(logits, 3, 1, 1)) * centres + 0.25 * F.softplus(-logits) * inside).sum()
-    opened = F.softplus(F.max_pool2d(logits.masked_fill(~empty, -20), 4)).sum()
-    return (missed + opened) / len(logits)
+    logits = logits + _SHIFT
+    missed = F.softplus(-F.max_pool2d(logits, 3, 1, 1)) * centres + 0.15 * F.softplus(-logits) * inside
+    opened = F.softplus(F.max_pool2d(logits.masked_fill(~empty, -20), 4)).sum((1, 2))
+    return (_MISS_COST * missed.sum() + opened.log1p().sum()) / len(logits)
 
 
 def cell_targets(sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -104,7 +107,12 @@ def _affordable(split: Split, preprocessing: Preprocessing, seconds: float, rng:
     for index in range(len(trial.split)):
         trial.load(index, np.array([[0, 0], [SIDE, SIDE]]))
     count = len(trial.split) * seconds / max(time.monotonic() - start, 1e-6)
-    return split.subset(order[: int(np.clip(count, 16, 2000))])
+    count, bare = int(np.clip(count, 16, 2000)), _counts(split)[order] == 0
+    return split.subset([*order[~bare][:count], *order[bare][: count // 4]])
+
+
+def _counts(split: Split) -> np.ndarray:
+    return np.bincount(Objects.of(split).images, minlength=len(split))
 
 
 def _images(split: Split, preprocessing: Preprocessing) -> TrainingImages:
@@ -119,13 +127,16 @@ class _Crops:
         images, self._rng = _images(split, preprocessing), rng
         cropping = Cropping(SIDE, zoom=(0.65, 1.6), mosaic=0, turn=True, hsv=(0.05, 0.7, 0.4))
         self._objects, self._ground = (CropSet(split, replace(cropping, on_objects=each), images) for each in (1, 0))
+        counts = _counts(split)
+        emptiest = split.subset(np.argsort(counts, kind="stable")[: max((counts == 0).sum() + 1, len(split) // 30)])
+        self._bare = CropSet(emptiest, replace(cropping, on_objects=0), _images(emptiest, preprocessing))
 
     def batch(self, step: int) -> list[Tensor]:
         """uint8 images, and their `cell_targets`."""
         rng, count = self._rng, round(_ON_OBJECTS * BATCH)
         samples = [self._objects[Draw(step, index)] for index in range(count)]
         for index in range(count, BATCH):
-            sample, chance = self._ground[Draw(step, index)], rng.random()
+            sample, chance = (self._bare if index % 3 else self._ground)[Draw(step, index)], rng.random()
             if not len(sample.boxes) and chance < _PASTED:
                 sample = _with_object(sample, samples[rng.integers(count)], rng)
             elif not len(sample.boxes) and chance < _PASTED + _UNKNOWN:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
@@ -334,13 +335,16 @@ class Detector:
         for detections, is_last in self._bands(jobs):
             bands.append(detections)
             if is_last:
-                yield best_first(concatenate(bands, self.classes, self.spec.geometry))[: self._max_detections]
+                found = best_first(concatenate(bands, self.classes, self.spec.geometry))[: self._max_detections]
+                yield replace(found, skipped=fmean(band.skipped for band in bands))
                 bands = []
 
     def _bands(self, jobs: Iterable[_Job]) -> Iterator[tuple[Detections, bool]]:
         """What is finished after each row of windows, and whether that row is its image's last."""
         thresholds = np.where(self._wanted, self.thresholds, np.inf).astype(np.float32)
+        skipped = []
         for ((scale, windows), place, *_), detections in self._searched(jobs):
+            skipped.append(detections.skipped)
             following = windows[place + 1].top if place + 1 < len(windows) else math.inf
             if len(windows) > 1:
                 if place == 0:
@@ -352,7 +356,8 @@ class Detector:
             elif self._exclusive:
                 detections = one_per_object(detections)
             kept = detections[detections.scores > thresholds[detections.labels]]
-            yield replace(kept, scale=scale), following == math.inf
+            yield replace(kept, scale=scale, skipped=fmean(skipped)), following == math.inf
+            skipped = []
 
     def _searched(self, jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Detections]]:
         batches = batched(jobs, _batch_key, lambda job: self._batch or self._lead.batch_size(job.window.shape))

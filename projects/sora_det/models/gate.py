@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sora_det.models.layers import Conv, Residual, upsample
+
+_NOISE = 0.05  # keeps flat ground from being amplified without end
 
 
 class Gate(nn.Module):
@@ -18,13 +21,24 @@ class Gate(nn.Module):
 
     def __init__(self, bands: int = 3) -> None:
         super().__init__()
-        self.stem = Conv(bands, 16, 6, 4)
-        self.stem.conv.padding = (1, 1)
-        self.fine = nn.Sequential(Conv(16, 32, 3, 2), Residual(Conv(32, 32, 3)))
-        self.coarse = nn.Sequential(Conv(32, 48, 3, 2), Residual(Conv(48, 48, 3)), Conv(48, 32))
+        self.stem = nn.Conv2d(bands, 24, 6, 4, 1, bias=False)
+        self.fine = nn.Sequential(Conv(24, 32, 3, 2), Residual(Conv(32, 32, 3)))
+        self.down = Conv(32, 48, 3, 2)
+        self.ground = Conv(48, 48)
+        self.coarse = nn.Sequential(Residual(Conv(48, 48, 3)), Conv(48, 32))
         self.mix = Conv(32, 32)
         self.logit = nn.Conv2d(32, 1, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        fine = self.fine(self.stem(images.to(torch.float32).sub_(114).div_(64)))
-        return self.logit(self.mix(fine + upsample(self.coarse(fine))))[:, 0]
+        x = self.stem(images.to(torch.float32).sub_(114).div_(64))
+        mean = _local_mean(x)
+        x = x - upsample(mean, 4)
+        spread = (_local_mean(x * x) + _NOISE**2).sqrt()
+        fine = self.fine(x * upsample(1 / spread, 4))
+        coarse = self.coarse(self.down(fine) + self.ground(torch.cat([mean, spread.log()], 1)))
+        return self.logit(self.mix(fine + upsample(coarse)))[:, 0]
+
+
+def _local_mean(x: Tensor) -> Tensor:
+    """Over 48 px, at a quarter of the resolution. It is a constant to training, which is then much faster."""
+    return F.avg_pool2d(F.avg_pool2d(x.detach(), 4), 3, 1, 1, count_include_pad=False)
