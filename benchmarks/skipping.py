@@ -20,10 +20,9 @@ import numpy as np
 from sora_det import Detections, Detector
 from sora_det.datasets.annotations import Split, class_places
 from sora_det.datasets.dataset import open_dataset
-from sora_det.evaluation.agreement import found_by, isolated
+from sora_det.evaluation.agreement import ISOLATION, found_by, isolated
 from sora_det.evaluation.protocols import score
 from sora_det.inference.splits import detect_split
-from sora_det.workflows.skipping import ISOLATION
 
 ONE_CLASS = ("object",)
 

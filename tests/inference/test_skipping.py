@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from helpers.painted import ShapeFinder, assert_boxes, assert_same, paint
+from helpers.gates import bright_cells
 from sora_det import Detector
 from sora_det.geometry import oriented
 from sora_det.geometry.boxes import area, clip, intersection
@@ -14,17 +15,11 @@ from sora_det.weights.spec import Scale
 SHAPE = (750, 1000)
 
 
-def bright_cells(image):
-    """A gate that opens on painted shapes."""
-    cells = image[..., 1].reshape(image.shape[0] // 8, 8, -1, 8).max((1, 3))
-    return np.where(cells == 255, 1.0, -1.0)
-
-
 def opening(*cells):
     def gate(image):
-        logits = np.full((image.shape[0] // 8, image.shape[1] // 8), -1.0)
+        logits = np.full_like(bright_cells(image), -1)
         for cell in cells:
-            logits[cell] = 1
+            logits[cell[0] : cell[0] + 1, cell[1]] = 1
         return logits
 
     return gate

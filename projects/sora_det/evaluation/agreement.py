@@ -9,6 +9,8 @@ from sora_det.geometry.boxes import iou
 from sora_det.geometry.nms import overlapping_pairs
 
 LEAST_IOU = 0.3
+ISOLATION = 64
+"""An object is isolated if no other lies within this many pixels of the network's input."""
 
 
 def found_by(objects: np.ndarray, detections: np.ndarray) -> np.ndarray:

@@ -14,10 +14,10 @@ import numpy as np
 from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.engine.gate_training import train_gate
-from sora_det.evaluation.agreement import found_by, isolated
+from sora_det.evaluation.agreement import ISOLATION, found_by, isolated
 from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
 from sora_det.geometry.detections import Detections
-from sora_det.geometry.resize import to_canvas
+from sora_det.geometry.resize import resize
 from sora_det.inference.detector import Detector
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.inputs import as_reader, read_window
@@ -37,12 +37,11 @@ MAX_SCORE_LOSS = 0.3
 MIN_FOUND = round(1 / MAX_LOST)
 MIN_SKIPPED = 0.03
 """Less does not pay for the gate."""
-ISOLATION = 64
-"""An object is isolated if no other lies within this many pixels of the network's input."""
 
-_UNAIDED = 0.98  # the share of found objects that must open the gate themselves, though a crowd would carry them in
-_SAFETY = 0.5  # taken off the threshold, since new ground is harder than validation's
-_HIGHEST = -1.5  # however easy validation was
+_UNAIDED = 0.95  # the share of found objects that must open the gate themselves, though a crowd would carry them in
+_SAFETY = 0.25  # taken off the threshold, since new ground is harder than validation's
+_HIGHEST = 0.0  # however easy validation was
+_RETREATS = (0, 1, 2)  # how far the threshold is lowered, until skipping loses little enough
 _TRAINING_SHARE = 0.65
 
 
@@ -71,7 +70,7 @@ def calibrate_skipping(
     """The weights with a gate and its `Skipping`; without either, if the network attends to its whole input.
 
     Args:
-        images, dense: indices into `val`, and what `Detector.for_scoring` gives for them in float32.
+        images, dense: indices into `val` in random order, and what `Detector.for_scoring` gives for them in float32.
         deadline: a `time.monotonic`. Training is cut to suit it, and the check then covers fewer images.
     """
     weights, deadline = weights.without("skipping"), deadline or math.inf
@@ -89,20 +88,24 @@ def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadli
     gate = GateRunner(weights)
     views = [_view(gate, spec, val, index, found) for index, found in enumerate(dense)]
     peaks, alone = (np.concatenate([getattr(each, name) for each in views]) for name in ("peaks", "alone"))
-    threshold = choose_threshold(peaks, alone)
-
-    runtime = SkippingRuntime(open_weights(weights, None, "float32"), gate, threshold)
-    detector = Detector.for_scoring(runtime, max_detections=detection_limit(val))
-    sparse = {}
-    for index in progress(np.random.default_rng(0).permutation(len(val)).tolist(), "Checking the gate"):
-        crowded = all(first_patches(each, threshold) is None for each in views[index].logits)
-        sparse[index] = dense[index] if crowded else next(detect_split(detector, val, [index]))
-        if time.monotonic() > deadline:
+    runtime, highest, attempts = open_weights(weights, None, "float32"), choose_threshold(peaks, alone), []
+    for threshold in (highest - lower for lower in _RETREATS):
+        detector = Detector.for_scoring(SkippingRuntime(runtime, gate, threshold), max_detections=detection_limit(val))
+        sparse = {}
+        for index in progress(range(len(val)), "Checking the gate"):
+            crowded = all(first_patches(each, threshold) is None for each in views[index].logits)
+            sparse[index] = dense[index] if crowded else next(detect_split(detector, val, [index]))
+            if late := time.monotonic() > deadline:
+                break
+        if late and attempts:  # a smaller sample cannot overrule a larger
             break
-    measured = compare_passes(spec, val.subset(list(sparse)), [dense[index] for index in sparse], [*sparse.values()])
-    reason = objection(measured)
-    skipping = msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason)
-    return replace(weights, spec=msgspec.structs.replace(spec, skipping=skipping))
+        measured = compare_passes(spec, val.subset(list(sparse)), dense[: len(sparse)], list(sparse.values()))
+        reason = objection(measured)
+        attempts.append(msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason))
+        if late or not reason or measured.found < MIN_FOUND or measured.skipped < MIN_SKIPPED:
+            break
+    chosen = attempts[-1] if attempts[-1].enabled else attempts[0]
+    return replace(weights, spec=msgspec.structs.replace(spec, skipping=chosen))
 
 
 def choose_threshold(peaks: np.ndarray, alone: np.ndarray) -> float:
@@ -115,16 +118,14 @@ def choose_threshold(peaks: np.ndarray, alone: np.ndarray) -> float:
     return round(float(min([*bounds, _HIGHEST])), 2)
 
 
-def compare_passes(
-    spec: ModelSpec, split: Split, dense: Sequence[Detections], sparse: Sequence[Detections], scored: bool = True
-) -> Skipping:
-    """The measured fields of `Skipping`, from the scoring detections of each pass. `scored` needs shared classes."""
+def compare_passes(spec: ModelSpec, split: Split, dense: Sequence[Detections], sparse: Sequence[Detections]) -> Skipping:
+    """The measured fields of `Skipping`, from the scoring detections of each pass."""
     counts = np.zeros(4, np.int64)
     for index, (before, after) in enumerate(zip(dense, sparse, strict=True)):
         objects, found, alone = _objects(spec, split, index, before)
         lost = found & ~found_by(objects, counted(spec, after).bounds)
         counts += [found.sum(), lost.sum(), (found & alone).sum(), (lost & alone).sum()]
-    loss = headline_score(spec, split, dense) - headline_score(spec, split, sparse) if scored else 0
+    loss = headline_score(spec, split, dense) - headline_score(spec, split, sparse)
     pixels = split.shapes.prod(1) * np.array([_zoom(each) for each in dense]) ** 2
     skipped = float(np.average([each.skipped for each in sparse], weights=pixels))
     return Skipping(0, False, "", *counts.tolist(), score_loss=round(loss, 3), skipped=round(skipped, 4))
@@ -171,7 +172,7 @@ def _view(gate: GateRunner, spec: ModelSpec, split: Split, index: int, dense: De
     logits, peaks = [], np.full(found.sum(), -np.inf)
     for window in windows_at(reader.shape, _zoom(dense), inputs.size):
         if (pixels := read_window(reader, window, len(inputs.bands))) is not None:
-            logits.append(gate(to_canvas([pixels], window.shape)[0]))
+            logits.append(gate(resize(pixels, window.shape)))
             peaks = np.maximum(peaks, _peaks(logits[-1], window, objects[found]))
     seen = np.isfinite(peaks)
     return _Image(logits, peaks[seen], alone[found][seen])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from sora_det.geometry.resize import padded_shape
 from sora_det.inference.runtimes.onednn import pack_convolutions
 from sora_det.models.fusion import fuse
 from sora_det.models.gate import Gate
@@ -30,6 +31,8 @@ class GateRunner:
 
     @torch.inference_mode()
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """A logit for each cell of a padded uint8 `(H, W, bands)` input."""
+        """A logit for each cell of a uint8 `(H, W, bands)` input, once padded. Grey padding would open its edge."""
+        height, width = padded_shape(image.shape[:2])
+        image = np.pad(image, [(0, height - image.shape[0]), (0, width - image.shape[1]), (0, 0)], "symmetric")
         with torch.autocast("cpu", enabled=False):
             return self._gate(torch.from_numpy(image)[None].permute(0, 3, 1, 2))[0].numpy()

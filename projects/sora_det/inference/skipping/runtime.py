@@ -16,7 +16,7 @@ import numpy as np
 from sora_det.common.errors import UserError
 from sora_det.geometry.boxes import area, intersection
 from sora_det.geometry.detections import Detections, best_first, concatenate
-from sora_det.geometry.resize import Shape, to_canvas
+from sora_det.geometry.resize import Shape, resize, to_canvas
 from sora_det.inference.ensemble import stored_thresholds
 from sora_det.inference.skipping.patches import assemble, context, open_boxes, pack, plan_patches
 from sora_det.weights.exports import Export
@@ -32,6 +32,7 @@ CROWDED = 0.4
 DOUBT = 0.5, 0.2
 """A score is doubtful from the first times its class's threshold, to the second above that threshold."""
 
+_FULL, _LEAST_STRIP = 0.9, 64
 _CUT = 2  # a box this near to a patch's edge may go on beyond it
 _ALIKE = 8  # views whose context differs by less are both kept, for NMS to settle
 
@@ -68,19 +69,21 @@ class SkippingRuntime:
         self, images: Sequence[np.ndarray], shape: Shape, min_score: float, limit: int | None
     ) -> list[Detections]:
         results = []
-        for image in to_canvas(images, shape):
-            found = self._search(image, min_score, limit)
-            if found is None:
-                [found] = self.dense.candidates([image[: shape[0], : shape[1]]], shape, min_score, limit)
-            results.append(found)
+        for image in (resize(each, shape) for each in images):
+            patches = None if self._is_full(image) else first_patches(self._gate(image), self._threshold)
+            found = None if patches is None else self._search(to_canvas([image], shape)[0], patches, min_score, limit)
+            results.append(self.dense.candidates([image], shape, min_score, limit)[0] if found is None else found)
         return results
 
-    def _search(self, image: np.ndarray, min_score: float, limit: int | None) -> Detections | None:
+    def _is_full(self, image: np.ndarray) -> bool:
+        """Whether a strip across the middle is open nearly all over. A crowd thus pays for a fifth of the gate."""
+        rows = len(image) // 5
+        strip = image[2 * rows : 3 * rows]
+        return rows >= _LEAST_STRIP and first_patches(self._gate(strip), self._threshold, _FULL) is None
+
+    def _search(self, image: np.ndarray, patches: np.ndarray, min_score: float, limit: int | None) -> Detections | None:
         """None if the padded input is better seen whole."""
         shape, pixels = image.shape[:2], math.prod(image.shape[:2])
-        patches = first_patches(self._gate(image), self._threshold)
-        if patches is None:
-            return None
         least = min(min_score, DOUBT[0] * self._thresholds.min())
         views = [self._look(image, patches, least, limit)]
         if len(doubtful := self._doubtful(views[0])):
@@ -152,13 +155,13 @@ def without_skipping(runtime: Runtime) -> Runtime:
     return runtime.dense if isinstance(runtime, SkippingRuntime) else runtime
 
 
-def first_patches(logits: np.ndarray, threshold: float) -> np.ndarray | None:
-    """The patches of the first pass, or None for a crowded input. A logit that is not a number opens its cell."""
+def first_patches(logits: np.ndarray, threshold: float, most: float = CROWDED) -> np.ndarray | None:
+    """The patches of the first pass, or None if they cover over the share `most`. NaN opens its cell."""
     is_open, shape = ~(logits <= threshold), (logits.shape[0] * CELL, logits.shape[1] * CELL)
-    if is_open.mean() > CROWDED:
+    if is_open.mean() > most:
         return None
     patches = plan_patches(open_boxes(is_open) * CELL, NARROW, shape)
-    return None if area(patches).sum() > CROWDED * math.prod(shape) else patches
+    return None if area(patches).sum() > most * math.prod(shape) else patches
 
 
 def _uncovered(patches: np.ndarray, shape: Shape) -> float:
