@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from helpers.painted import ShapeFinder, assert_boxes, assert_same, paint
 from helpers.gates import bright_cells
+from helpers.painted import ShapeFinder, assert_boxes, assert_same, paint
 from sora_det import Detector
 from sora_det.geometry import oriented
 from sora_det.geometry.boxes import area, clip, intersection
@@ -98,7 +98,7 @@ def test_empty_ground_costs_no_pass():
 @pytest.mark.parametrize("gate", [bright_cells, lambda image: bright_cells(image) * np.nan])
 def test_a_crowd_or_a_broken_gate_gets_the_dense_pass_and_no_other(gate):
     shape = (256, 320)
-    corners = np.argwhere(np.ones((4, 5)))[:, ::-1] * 64 + 20
+    corners = np.argwhere(np.ones((4, 5)))[:, ::-1] * 64 + 24
     image, finder = paint(shape, np.hstack([corners, corners + 9])), ShapeFinder(320)
     found = skipping(finder, gate)(image)
     assert (found.skipped, finder.passes) == (0, [(1, shape)])

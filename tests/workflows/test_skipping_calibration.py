@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from helpers.dataset_cases import write
-from helpers.painted import ShapeFinder, assert_same, paint
 from helpers.gates import bright_cells
+from helpers.painted import ShapeFinder, assert_same, paint
 from helpers.training_cases import ARCHITECTURE, narrow_network
 from sora_det import Detector, UserError
 from sora_det.cli.main import main

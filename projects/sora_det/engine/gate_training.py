@@ -83,7 +83,7 @@ def gate_loss(logits: Tensor, centres: Tensor, inside: Tensor, empty: Tensor) ->
 
 
 def cell_targets(sample: Sample) -> np.ndarray:
-    """Three maps of cells: the weight of the objects centred in it, that of the objects over it, and whether it is empty.
+    """Three maps of cells: the weight of the objects centred in each, that of those over it, and 1 if it is empty.
 
     Objects in a crowd weigh less, since a neighbour opens the gate for them.
     """
@@ -118,7 +118,10 @@ def _affordable(split: Split, preprocessing: Preprocessing, seconds: float, rng:
 
 def _by_company(split: Split, zooms: np.ndarray) -> Split:
     """With two classes, the objects that stand apart and the others, so that crops can show each as often."""
-    alone = [isolated(boxes, ISOLATION / 2 / zoom) for boxes, zoom in zip(np.split(split.boxes, split.offsets[1:-1]), zooms, strict=True)]
+    alone = [
+        isolated(boxes, ISOLATION / 2 / zoom)
+        for boxes, zoom in zip(np.split(split.boxes, split.offsets[1:-1]), zooms, strict=True)
+    ]
     return replace(split, labels=np.concatenate(alone).astype(np.int64))
 
 

@@ -148,7 +148,7 @@ class Detector:
         self._stored_thresholds = stored_thresholds(specs, self.classes)
         self._wanted = class_mask(classes, self.classes)
         self._scoring = bool(scoring)
-        self._known: Callable[[Window], Detections | None] = {}.get
+        self._known: Callable[[Window], Detections | None] = lambda window: None
         plain = scoring or getattr(self._lead, "foreign", False)
         self._exclusive = not plain if exclusive is None else bool(exclusive)
 

@@ -15,16 +15,16 @@ from sora_det.common.progress import progress
 from sora_det.datasets.annotations import Split
 from sora_det.engine.gate_training import train_gate
 from sora_det.evaluation.agreement import ISOLATION, found_by, isolated
-from sora_det.evaluation.thresholds import DEFAULT_THRESHOLD
 from sora_det.geometry.detections import Detections
 from sora_det.geometry.resize import resize
 from sora_det.inference.detector import Detector
+from sora_det.inference.ensemble import stored_thresholds
 from sora_det.inference.exclusive import one_per_object
 from sora_det.inference.inputs import as_reader, read_window
 from sora_det.inference.runtimes.torch_runtime import open_weights
 from sora_det.inference.skipping.gate import GateRunner
 from sora_det.inference.skipping.runtime import SkippingRuntime, first_patches
-from sora_det.inference.splits import detect_split, detection_limit, score_split
+from sora_det.inference.splits import detect_split, detection_limit, main_scores
 from sora_det.inference.tiling.grid import Window, windows_at
 from sora_det.models.attention import AdaptiveSimAM, SimAM, TransformerBlock
 from sora_det.weights.files import Weights
@@ -118,14 +118,17 @@ def choose_threshold(peaks: np.ndarray, alone: np.ndarray) -> float:
     return round(float(min([*bounds, _HIGHEST])), 2)
 
 
-def compare_passes(spec: ModelSpec, split: Split, dense: Sequence[Detections], sparse: Sequence[Detections]) -> Skipping:
+def compare_passes(
+    spec: ModelSpec, split: Split, dense: Sequence[Detections], sparse: Sequence[Detections]
+) -> Skipping:
     """The measured fields of `Skipping`, from the scoring detections of each pass."""
     counts = np.zeros(4, np.int64)
     for index, (before, after) in enumerate(zip(dense, sparse, strict=True)):
         objects, found, alone = _objects(spec, split, index, before)
         lost = found & ~found_by(objects, counted(spec, after).bounds)
         counts += [found.sum(), lost.sum(), (found & alone).sum(), (lost & alone).sum()]
-    loss = headline_score(spec, split, dense) - headline_score(spec, split, sparse)
+    old, new = (main_scores(spec, split, each) for each in (dense, sparse))
+    loss = float(np.nan_to_num(old.summary[old.headline] - new.summary[old.headline]))
     pixels = split.shapes.prod(1) * np.array([_zoom(each) for each in dense]) ** 2
     skipped = float(np.average([each.skipped for each in sparse], weights=pixels))
     return Skipping(0, False, "", *counts.tolist(), score_loss=round(loss, 3), skipped=round(skipped, 4))
@@ -148,13 +151,7 @@ def objection(measured: Skipping) -> str:
 
 def counted(spec: ModelSpec, detections: Detections) -> Detections:
     """Of scoring detections, those that `predict` gives."""
-    return one_per_object(detections[detections.scores > np.array(_thresholds(spec))[detections.labels]])
-
-
-def headline_score(spec: ModelSpec, split: Split, detections: Sequence[Detections]) -> float:
-    """AP, or what else the split's protocol ranks by."""
-    scores = score_split(split, detections, [counted(spec, each) for each in detections], _thresholds(spec))
-    return scores.summary[scores.headline]
+    return one_per_object(detections[detections.scores > stored_thresholds([spec], spec.classes)[detections.labels]])
 
 
 def _attends_globally(weights: Weights) -> bool:
@@ -196,7 +193,3 @@ def _objects(spec: ModelSpec, split: Split, index: int, dense: Detections) -> tu
 def _zoom(detections: Detections) -> float:
     assert detections.scale is not None
     return detections.scale.zoom
-
-
-def _thresholds(spec: ModelSpec) -> Sequence[float]:
-    return spec.thresholds or (DEFAULT_THRESHOLD,) * len(spec.classes)

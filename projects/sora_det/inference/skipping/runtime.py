@@ -1,7 +1,8 @@
 """Running any network only where a gate is open.
 
-A first pass sees each open place with little context, which is enough to dismiss it or to confirm a clear object.
-Scores move with the context, so a second pass looks again, widely, at each object that is near its threshold or cut.
+Scores move with the context that the network sees, and context is most of a patch. So a first pass gives much of it
+only to likely objects. Other open places get enough to dismiss them, and a second pass looks again, widely, at each
+object among those that is near its threshold or cut.
 """
 
 from __future__ import annotations
@@ -25,14 +26,17 @@ from sora_det.weights.skipping import CELL
 if TYPE_CHECKING:
     from sora_det.inference.runtimes.loading import Model, Runtime
 
-NARROW, WIDE = 16, 80
-"""The least context around an open cell in the first pass, and around a doubtful object in the second, in pixels."""
-CROWDED = 0.4
-"""An input whose first pass would cover more than this share is seen whole."""
+NARROW, WIDE = 16, 56
+"""The least context, in pixels, around an open cell, and around a likely or doubtful object."""
+LIKELY = 2.0
+"""The logit above which a cell probably holds an object."""
+CROWDED = 0.7
+"""An input of which a pass would cover more than this share is seen whole."""
 DOUBT = 0.5, 0.2
 """A score is doubtful from the first times its class's threshold, to the second above that threshold."""
 
 _FULL, _LEAST_STRIP = 0.9, 64
+_ENOUGH = 40  # context that needs no second pass
 _CUT = 2  # a box this near to a patch's edge may go on beyond it
 _ALIKE = 8  # views whose context differs by less are both kept, for NMS to settle
 
@@ -88,7 +92,7 @@ class SkippingRuntime:
         views = [self._look(image, patches, least, limit)]
         if len(doubtful := self._doubtful(views[0])):
             wider = plan_patches(doubtful, WIDE, shape)
-            if area(wider).sum() > 2 * CROWDED * pixels:
+            if area(wider).sum() > CROWDED * pixels:
                 return None
             views.append(self._look(image, wider, least, limit))
             again, contexts = views[1]
@@ -126,7 +130,7 @@ class SkippingRuntime:
         order = order[(found.scores > DOUBT[0] * thresholds)[order]]
         order = order[found.kind.nms(found.boxes[order], np.zeros(len(order), np.int64), 0.5)]
         unsure = (found.scores < thresholds + DOUBT[1]) | (contexts < _CUT)
-        return found.bounds[order[(unsure & (contexts < WIDE - _ALIKE))[order]]]
+        return found.bounds[order[(unsure & (contexts < _ENOUGH))[order]]]
 
 
 def with_skipping(dense: Runtime, model: Model, skip: bool | None) -> Runtime:
@@ -160,7 +164,8 @@ def first_patches(logits: np.ndarray, threshold: float, most: float = CROWDED) -
     is_open, shape = ~(logits <= threshold), (logits.shape[0] * CELL, logits.shape[1] * CELL)
     if is_open.mean() > most:
         return None
-    patches = plan_patches(open_boxes(is_open) * CELL, NARROW, shape)
+    likely = open_boxes(logits > max(threshold, LIKELY)) * CELL + np.array([-1, -1, 1, 1]) * (WIDE - NARROW)
+    patches = plan_patches(np.vstack([likely, open_boxes(is_open) * CELL]), NARROW, shape)
     return None if area(patches).sum() > most * math.prod(shape) else patches
 
 
