@@ -6,5 +6,5 @@ oriented_head = dict(
     type=OrientedDFLHead,
     box_prior=0.5,
     assigner=dict(type=OrientedAssigner, topk=10, alpha=0.5, beta=6.0),
-    loss=dict(type=OrientedLoss, box_gain=7.5, class_gain=0.5, dfl_gain=1.5, angle_gain=1.0),
+    loss=dict(type=OrientedLoss, box_gain=7.5, class_gain=0.5, dfl_gain=1.5, angle_gain=2.0),
 )

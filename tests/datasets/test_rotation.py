@@ -21,6 +21,7 @@ from sora_det.datasets.rotation import Turn
 from sora_det.datasets.training import Draw, TrainingSet
 from sora_det.datasets.training_images import TrainingImages
 from sora_det.workflows.inspect import inspect_dataset
+from sora_det.workflows.score import score_results
 
 BARS = [(30, 30, 44, 12, 35), (100, 78, 60, 14, -60), (90, 20, 18, 18, 20), (30, 76, 30, 16, 0, 1)]
 PLAIN = {"hsv": (0, 0, 0), "rotate": 180, "rotate_chance": 0.8}
@@ -171,6 +172,8 @@ def test_dior_gives_its_oriented_labels_when_they_are_asked_for(data, tmp_path):
         split = open_dataset(tmp_path, options).split("test")
         assert len(split.classes) == 20
         np.testing.assert_allclose(split.oriented_boxes(), [box], atol=1e-6)
+    (tmp_path / "Task1_ship.txt").write_text(" ".join(map(str, ["00001", 0.9, *CORNERS.ravel()])))
+    assert score_results(tmp_path, tmp_path / "Task1_ship.txt", split="test").summary["AP75"] == pytest.approx(100)
 
 
 def test_gis_polygons_keep_their_angle_also_where_a_block_cuts_them(tmp_path):

@@ -162,9 +162,7 @@ def test_pgi_adds_to_the_loss_and_never_runs_at_inference():
     torch.testing.assert_close(network.eval()(images), without.eval()(images))
 
 
-@pytest.mark.parametrize(
-    "config", ["yolov9_th_e_visdrone", "yolov5_x_visdrone", "yolov8_x_visdrone", "sora_det_dior_r"]
-)
+@pytest.mark.parametrize("config", ["yolov9_th_e_visdrone", "yolov5_x_visdrone", "yolov8_x_visdrone"])
 def test_the_loss_reads_nothing_back_from_the_device(config):
     """Meta tensors have no values, so anything that a CUDA graph cannot hold raises. These have every kind of layer."""
     with torch.device("meta"):

@@ -1,5 +1,7 @@
 """The oriented head's decoding, assignment and loss."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import shapely
@@ -140,8 +142,8 @@ def test_descending_the_loss_finds_squares_slivers_and_boxes_at_45_degrees():
     rows = torch.tensor([[0, 0, 20, 20, 0.5], [0, 0, 21, 20, -0.7], [0, 0, 60, 4, np.pi / 4], [0, 0, 9, 30, 0.8]])
     logits, anchors = torch.zeros(4, 4 * BINS + 3, requires_grad=True), torch.tensor([[1.0, 1, 4]] * 4)
     optimiser = torch.optim.Adam([logits])
-    for step in range(200):
-        optimiser.param_groups[0]["lr"] = 0.2 * (1 - step / 200)
+    for step in range(100):
+        optimiser.param_groups[0]["lr"] = 0.3 * (1 - step / 100)
         optimiser.zero_grad()
         terms = OrientedLoss().box_terms(logits, anchors, rows, torch.ones(4))
         sum(total * gain for total, gain in terms.values()).backward()
@@ -164,10 +166,12 @@ def test_from_upright_weights_it_starts_with_their_boxes_at_angle_0(tmp_path, ho
     np.testing.assert_allclose(oriented.bounds(after.boxes.numpy()), before.boxes, atol=0.01)
 
 
-def test_the_auxiliary_head_is_oriented_too():
+def test_the_auxiliary_head_is_oriented_too_and_the_loss_reads_nothing_back():
     with torch.device("meta"):
         network = build_network(oriented_architecture(spec_of("yolov9_s_visdrone").architecture), 3)
     assert type(network.head) is type(network.auxiliary_head) is OrientedDFLHead
+    with mock.patch("torch.autocast"):  # it does not know this device
+        assert "loss_aux" in loss_of(network, noise().to("meta"))
 
 
 def test_images_without_objects_train():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from sora_det.common.errors import UserError
@@ -55,6 +55,10 @@ class DataOptions:
         if unknown := sorted(set(options or ()) - set(names)):
             raise UserError(f"The data has no option {unknown[0]!r}. Choose from: {', '.join(names)}.")
         return cls(**(options or {}))
+
+    def for_geometry(self, geometry: str | None) -> DataOptions:
+        """These options, for the labels that suit weights or results of that geometry."""
+        return replace(self, oriented=True) if geometry == "oriented" and self.oriented is None else self
 
     def to_dict(self) -> dict[str, Any]:
         """The options that are set, for a config."""

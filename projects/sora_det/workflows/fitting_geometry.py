@@ -38,9 +38,9 @@ def check_network(cfg: Config) -> None:
         )
 
 
-def is_oriented(cfg: Config, start: ModelSpec | None) -> bool:
-    """Whether the run is to learn oriented boxes: as the config says, or else as the starting weights do."""
-    return (_asked(cfg) or (start and start.geometry)) == "oriented"
+def wanted_geometry(cfg: Config, start: ModelSpec | None) -> str | None:
+    """The one that the config states, or else that of the starting weights."""
+    return _asked(cfg) or (start.geometry if start else None)
 
 
 def choose_geometry(cfg: Config, split: Split, start: ModelSpec | None) -> Split:
@@ -53,7 +53,7 @@ def choose_geometry(cfg: Config, split: Split, start: ModelSpec | None) -> Split
                 "polygon, so there is no angle to learn. Name such labels with --labels, or train upright boxes."
             )
         return split
-    if is_oriented(cfg, start) and split.geometry == "box":
+    if wanted_geometry(cfg, start) == "oriented" and split.geometry == "box":
         split = split.as_oriented()
         if not count_rotated(split):
             logger.warning(

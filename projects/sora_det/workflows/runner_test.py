@@ -86,7 +86,8 @@ def test_with_runner(
     member = load_weights(str(local_file(source))) if type_name(cfg.model) == "AerialDetector" else None
     with processes(cfg, launcher, options.pop("device", None)):
         folder = all_gather_object(output_folder(work_dir or cfg.get("work_dir")))[0]
-        _follow_data(cfg, member, data, DataOptions.of(data_options).to_dict(), split, folder)
+        reading = DataOptions.of(data_options).for_geometry(member and member.spec.geometry)
+        _follow_data(cfg, member, data, reading.to_dict(), split, folder)
         protocol = protocol or (POINTS if member and member.spec.geometry == "point" else None)
         _choose_protocol(cfg, {"protocol": protocol, "radius": radius})
         used = _follow_weights(cfg, member, given, options) if member else {}

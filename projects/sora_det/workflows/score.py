@@ -51,6 +51,9 @@ def score_results(
         raise UserError(f"--conf {conf}: is not a score. Give a number such as 0.25.")
     chosen = with_gsd(open_dataset(data, data_options).split(split), gsd)
     detections = read_results(results, chosen)
+    if detections and detections[0].geometry == "oriented" and chosen.polygons is None:  # other labels may lie beside
+        chosen = with_gsd(open_dataset(data, DataOptions.of(data_options).for_geometry("oriented")).split(split), gsd)
+        detections = read_results(results, chosen)
     classes = detections[0].classes if detections else chosen.classes
     thresholds = [-math.inf if conf is None else conf] * len(classes)
     scores = score(chosen, detections, protocol, max_detections, radius=radius, thresholds=thresholds)

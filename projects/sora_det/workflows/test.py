@@ -67,7 +67,7 @@ def test(
     files = (for_runtime(weights_path(path), options.get("runtime")) for path in weights or ["bundled"])
     members = [each if isinstance(each, Export) else load_model(each) for each in files]
     specs = [member.spec for member in members]
-    dataset = open_dataset(data, data_options)
+    dataset = open_dataset(data, DataOptions.of(data_options).for_geometry(specs[0].geometry))
     chosen = dataset.for_scoring(split, specs[0].held_out, [spec.trained_on for spec in specs])
     dataset.report()
     chosen = with_gsd(chosen, options.get("gsd"))

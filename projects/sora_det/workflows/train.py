@@ -38,7 +38,7 @@ from sora_det.weights.transfer import read_source
 from sora_det.workflows.calibrate import calibrate_run, calibration_seconds
 from sora_det.workflows.config_data import follow_data
 from sora_det.workflows.fitting import SIDE, fit
-from sora_det.workflows.fitting_geometry import check_network, is_oriented
+from sora_det.workflows.fitting_geometry import check_network, wanted_geometry
 from sora_det.workflows.run_folder import choose_folder, claim, find_checkpoint, latest_checkpoint, note_command, recall
 
 _STARTS = ("weights", "transfer", "backbone")
@@ -129,9 +129,8 @@ def train(
             source = load_weights(checkpoint) if ours and uses_our_loop(cfg) else None
         else:
             start, source, transfer = _choose_start(cfg, given["weights"], given["transfer"])
-        reading = dict(given["data_options"] or {})
-        if is_oriented(cfg, source and source.spec):
-            reading["oriented"] = True
+        geometry = wanted_geometry(cfg, source and source.spec)
+        reading = DataOptions.of(given["data_options"]).for_geometry(geometry).to_dict()
         dataset = follow_data(cfg, given["data"], reading, given["splits"], classes, folder)
         if "model.size" in options and not uses_our_loop(cfg):
             rescale_pipelines(cfg, cfg.model.size / load_config(config).model.get("size", cfg.model.size))

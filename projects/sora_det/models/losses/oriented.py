@@ -45,7 +45,7 @@ class OrientedLoss(TaskAlignedLoss):
     """
 
     def __init__(
-        self, box_gain: float = 7.5, class_gain: float = 0.5, dfl_gain: float = 1.5, angle_gain: float = 1.0
+        self, box_gain: float = 7.5, class_gain: float = 0.5, dfl_gain: float = 1.5, angle_gain: float = 2.0
     ) -> None:
         super().__init__(box_gain, class_gain, dfl_gain)
         self.angle_gain = angle_gain
