@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from sora_det import Detections, Detector
@@ -23,6 +24,8 @@ from sora_det.datasets.dataset import open_dataset
 from sora_det.evaluation.agreement import ISOLATION, found_by, isolated
 from sora_det.evaluation.protocols import score
 from sora_det.inference.splits import detect_split
+from sora_det.weights.files import load_weights
+from sora_det.weights.skipping import Skipping
 
 ONE_CLASS = ("object",)
 
@@ -74,9 +77,13 @@ def main() -> None:
     parser.add_argument("--precision", default="float32")
     parser.add_argument("--images", type=int, default=20, help="of each set, spread evenly")
     parser.add_argument("--no-ap", action="store_true")
+    parser.add_argument("--threshold", type=float, help="replaces the gate's, to see what a bolder one would cost")
     args = parser.parse_args()
+    weights = load_weights(args.weights)
+    if args.threshold is not None:
+        weights = replace(weights, spec=msgspec.structs.replace(weights.spec, skipping=Skipping(args.threshold)))
     options = {"precision": args.precision, "device": "cpu"}
-    detectors = [Detector(args.weights, skip=skip, **options) for skip in (False, True)]
+    detectors = [Detector(weights, skip=skip, **options) for skip in (False, True)]
     for detector in detectors:
         detector(np.zeros((540, 960, len(detector.bands)), np.uint8))
     for data in args.data:
@@ -84,7 +91,7 @@ def main() -> None:
         split = split.subset(spread(len(split), args.images))
         report(data, [timed(detect_split(each, split)) for each in detectors], split)
         if not args.no_ap:
-            scorers = (Detector.for_scoring(args.weights, skip=skip, **options) for skip in (False, True))
+            scorers = (Detector.for_scoring(weights, skip=skip, **options) for skip in (False, True))
             print("  AP {:.2f} dense, {:.2f} skipping".format(*(average_precision(each, split) for each in scorers)))
     for source in args.sources:
         paths = sorted(source.iterdir()) if source.is_dir() else [source]

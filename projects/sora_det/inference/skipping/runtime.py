@@ -30,8 +30,8 @@ NARROW, WIDE = 16, 56
 """The least context, in pixels, around an open cell, and around a likely or doubtful object."""
 LIKELY = 2.0
 """The logit above which a cell probably holds an object."""
-CROWDED = 0.7
-"""An input of which a pass would cover more than this share is seen whole."""
+CROWDED = 0.5
+"""If a pass would be over this share of the input, that is seen whole: little is saved, and scores would move."""
 DOUBT = 0.5, 0.2
 """A score is doubtful from the first times its class's threshold, to the second above that threshold."""
 
@@ -87,12 +87,12 @@ class SkippingRuntime:
 
     def _search(self, image: np.ndarray, patches: np.ndarray, min_score: float, limit: int | None) -> Detections | None:
         """None if the padded input is better seen whole."""
-        shape, pixels = image.shape[:2], math.prod(image.shape[:2])
+        shape = image.shape[:2]
         least = min(min_score, DOUBT[0] * self._thresholds.min())
         views = [self._look(image, patches, least, limit)]
         if len(doubtful := self._doubtful(views[0])):
             wider = plan_patches(doubtful, WIDE, shape)
-            if area(wider).sum() > CROWDED * pixels:
+            if _too_large(wider, shape, CROWDED):
                 return None
             views.append(self._look(image, wider, least, limit))
             again, contexts = views[1]
@@ -166,7 +166,12 @@ def first_patches(logits: np.ndarray, threshold: float, most: float = CROWDED) -
         return None
     likely = open_boxes(logits > max(threshold, LIKELY)) * CELL + np.array([-1, -1, 1, 1]) * (WIDE - NARROW)
     patches = plan_patches(np.vstack([likely, open_boxes(is_open) * CELL]), NARROW, shape)
-    return None if area(patches).sum() > most * math.prod(shape) else patches
+    return None if _too_large(patches, shape, most) else patches
+
+
+def _too_large(patches: np.ndarray, shape: Shape, share: float) -> bool:
+    most = share * math.prod(shape)
+    return area(patches).sum() > most or (len(patches) > 0 and math.prod(pack(patches)[1]) > most)
 
 
 def _uncovered(patches: np.ndarray, shape: Shape) -> float:
