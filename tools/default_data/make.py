@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import yaml
 from cutouts import PEOPLE, VEHICLES, Cutout, clutter, cut_out, is_steep
-from scenes import groups, scene
+from scenes import WIDTH, groups, scene
 
 from sora_det.datasets.annotations import Split
 from sora_det.datasets.dataset import open_dataset
@@ -36,14 +36,14 @@ def write(folder: Path, name: str, image: np.ndarray, objects: Iterable[tuple[np
     np.savetxt(folder / "annotations" / f"{name}.txt", np.reshape(rows, (-1, 8)), "%d", ",")
 
 
-def empty_ground(root: Path) -> list[np.ndarray]:
+def empty_ground(root: Path, width: int = GROUND_WIDTH) -> list[np.ndarray]:
     listed, grounds = yaml.safe_load(Path(__file__).with_name("empty_ground.yaml").read_text()), []
     for folder, photos in listed.items():
         for name, window in photos.items():
             if (path := next((root / folder).glob(f"**/{name}"), None)) is None:
                 raise SystemExit(f"{root / folder} has no {name}. docs/model-card.md says where to get it.")
             photo = read(path)
-            zoom = min(GROUND_WIDTH / photo.shape[1], 1)
+            zoom = min(width / photo.shape[1], 1)
             photo = cv2.resize(photo, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
             left, top, right, bottom = (np.array(window) * np.tile(photo.shape[1::-1], 2)).astype(int)
             grounds.append(photo[top:bottom, left:right])
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("ground", type=Path, help="the folder that holds those of empty_ground.yaml")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--scenes", type=int, default=240)
+    parser.add_argument("--empty", action="store_true", help="add the ground as frames without objects, for a gate")
     args = parser.parse_args()
 
     rng, data = np.random.default_rng(0), open_dataset(args.visdrone)
@@ -108,6 +109,9 @@ def main() -> None:
         kinds = groups(cutouts + [each for ground in own for each in clutter(ground)])
         for number in range(args.scenes // 30 if is_val else args.scenes):
             write(folder, f"scene{name}{number}", *scene(own, kinds, rng))
+        for place, ground in enumerate(empty_ground(args.ground, WIDTH) if args.empty else []):
+            if (place % 7 == 5) == is_val:
+                write(folder, f"empty{place}", ground, [])
         print(f"{name}: {len(list((folder / 'images').iterdir()))} images; cutouts: {[len(kind) for kind in kinds]}")
 
 
