@@ -31,7 +31,7 @@ from sora_det.models.gate import Gate
 from sora_det.weights.skipping import CELL
 from sora_det.weights.spec import Preprocessing
 
-STEPS = 4000
+MAX_STEPS, MAX_PASSES = 4000, 10
 SIDE, RATE = 96, 0.01
 ON_OBJECTS, ANYWHERE, BARE, REPLAYED = 5, 2, 5, 12
 """A batch's crops: over an object, anywhere, from the emptiest images, and earlier ones that the gate got wrong."""
@@ -42,10 +42,13 @@ _LEAST_SIDE = 4  # smaller objects count neither way
 _READING_SHARE, _MAX_IMAGES = 0.2, 1000
 
 
-def train_gate(split: Split, preprocessing: Preprocessing, deadline: float = math.inf, steps: int = STEPS) -> Gate:
+def train_gate(
+    split: Split, preprocessing: Preprocessing, deadline: float = math.inf, steps: int | None = None
+) -> Gate:
     """A gate for a detector of this `preprocessing`. The schedule shortens to end by `deadline`, a `time.monotonic`."""
     start, rng = time.monotonic(), np.random.default_rng(0)
     crops = _Crops(_affordable(split, preprocessing, _READING_SHARE * (deadline - start), rng), preprocessing, rng)
+    steps = steps or min(math.ceil(MAX_PASSES * crops.per_pass / (ON_OBJECTS + ANYWHERE + BARE)), MAX_STEPS)
     replay = _Replay(len(preprocessing.bands), rng)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -135,10 +138,13 @@ def _images(split: Split, preprocessing: Preprocessing) -> TrainingImages:
 
 
 class _Crops:
+    """Fresh training crops. `per_pass` of them are as large as the split."""
+
     def __init__(self, split: Split, preprocessing: Preprocessing, rng: np.random.Generator) -> None:
         self._rng, images = rng, _images(split, preprocessing)
         cropping = Cropping(SIDE, zoom=(0.65, 1.6), mosaic=0, on_objects=0, turn=True, hsv=(0.05, 0.7, 0.4))
         self._ground = CropSet(split, cropping, images)
+        self.per_pass = len(self._ground)
         self._objects = CropSet(_by_company(split, images.zooms), replace(cropping, on_objects=1, rarity=1), images)
         counts = _counts(split)
         emptiest = split.subset(np.argsort(counts, kind="stable")[: max((counts == 0).sum() + 1, len(split) // 30)])

@@ -2,7 +2,7 @@
 
 QueryDet (Yang et al., 2022) and ESOD (Liu et al., 2024) predict the same from their detector's own features. Our
 backbone's first stage is already a seventh of the time, so the gate shares nothing, and suits any detector. It sees
-about 100 px, too little to judge by the kind of scene.
+about 100 px.
 """
 
 from __future__ import annotations

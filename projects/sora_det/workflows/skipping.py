@@ -142,7 +142,7 @@ def objection(measured: Skipping) -> str:
         (measured.lost, measured.found, "objects"),
         (measured.isolated_lost, measured.isolated, "isolated objects"),
     ):
-        if lost and lost >= MAX_LOST * found:
+        if lost and lost + 1 > MAX_LOST * found:  # the next object might be lost too
             return f"it lost {lost:,} of {found:,} {kind}"
     if not measured.score_loss < MAX_SCORE_LOSS:
         return f"the score fell by {measured.score_loss:.2f}"
