@@ -22,7 +22,6 @@ PASSES = 1.5
 """Objects are shown larger than their least only while the run still covers the images this often."""
 
 _SPARSE_POINT_SIDE = 32
-TrainingScale = Scale
 
 
 def measure_scale(split: Split, size: int, zoom: float | None = None) -> Scale:
