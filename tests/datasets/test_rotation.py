@@ -131,7 +131,7 @@ def coco(**row):
             xml("<name>s</name><robndbox><cx>60</cx><cy>50</cy><w>10</w><h>40</h><angle>2.0944</angle></robndbox>"),
         ),
         ("labels.json", coco(attributes={"rotation": 30})),
-        ("labels.json", coco(segmentation=HALVES)),
+        ("labels.json", coco(segmentation=[*HALVES, [1e300] * 6, [1, 2, 3]])),
         ("labels.json", coco(segmentation=[[*CORNERS.ravel(), 60, 50]])),
         ("labels.csv", f'image_path,geometry,label\nimages/a.png,"{shapely.Polygon(CORNERS).wkt}",ship'),
         (

@@ -86,7 +86,7 @@ def test_with_runner(
     member = load_weights(str(local_file(source))) if type_name(cfg.model) == "AerialDetector" else None
     with processes(cfg, launcher, options.pop("device", None)):
         folder = all_gather_object(output_folder(work_dir or cfg.get("work_dir")))[0]
-        reading = DataOptions.of(data_options).for_geometry(member and member.spec.geometry)
+        reading = DataOptions.of(data_options).for_geometry(member.spec.geometry if member else None)
         _follow_data(cfg, member, data, reading.to_dict(), split, folder)
         protocol = protocol or (POINTS if member and member.spec.geometry == "point" else None)
         _choose_protocol(cfg, {"protocol": protocol, "radius": radius})

@@ -124,12 +124,13 @@ def train(
             "backbone": backbone,
         }
         given = {name: value or earlier.get(name) for name, value in given.items()}
+        start: Path | None
         if checkpoint:
             start, transfer = checkpoint, None
             source = load_weights(checkpoint) if ours and uses_our_loop(cfg) else None
         else:
             start, source, transfer = _choose_start(cfg, given["weights"], given["transfer"])
-        geometry = wanted_geometry(cfg, source and source.spec)
+        geometry = wanted_geometry(cfg, source.spec if source else None)
         reading = DataOptions.of(given["data_options"]).for_geometry(geometry).to_dict()
         dataset = follow_data(cfg, given["data"], reading, given["splits"], classes, folder)
         if "model.size" in options and not uses_our_loop(cfg):

@@ -201,7 +201,7 @@ def _corners(row: _Annotation) -> list[float]:
 
 
 def _joined(parts: list[list[float]]) -> list[float]:
-    parts = [part for part in parts if part and len(part) % 2 == 0]
+    parts = [part for part in parts if part and len(part) % 2 == 0 and max(map(abs, part)) <= MAX_COORDINATE]
     if len(parts) < 2:
         return parts[0] if parts else []
     import cv2
