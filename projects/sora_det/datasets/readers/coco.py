@@ -207,7 +207,7 @@ def _joined(parts: list[list[float]]) -> list[float]:
     import cv2
 
     points = np.concatenate(parts).reshape(-1, 2)
-    return points[cv2.convexHull(points.astype(np.float32), returnPoints=False).ravel()].ravel().tolist()
+    return points[cv2.convexHull(points.astype(np.float32), returnPoints=False).ravel().astype(int)].ravel().tolist()
 
 
 def _outlines(path: str) -> Polygons:
