@@ -93,7 +93,7 @@ def test_a_network_that_needs_its_whole_input_does_not_skip(monkeypatch, split):
         ({"isolated_lost": 1}, "1 of 50 isolated"),
         ({"found": 199, "lost": 0}, "takes 200"),
         ({"score_loss": 0.3}, "fell by 0.30"),
-        ({"skipped": 0.01}, "too little empty ground"),
+        ({"skipped": 0.005}, "too little empty ground"),
     ],
 )
 def test_what_keeps_skipping_off(change, reason):

@@ -27,6 +27,8 @@ from sora_det.inference.skipping.runtime import SkippingRuntime, first_patches
 from sora_det.inference.splits import detect_split, detection_limit, main_scores
 from sora_det.inference.tiling.grid import Window, windows_at
 from sora_det.models.attention import AdaptiveSimAM, SimAM, TransformerBlock
+from sora_det.models.detectors.network import Network
+from sora_det.models.size import measure
 from sora_det.weights.files import Weights
 from sora_det.weights.skipping import CELL, GATE_PREFIX, Skipping
 from sora_det.weights.spec import ModelSpec
@@ -35,14 +37,16 @@ MAX_LOST = 0.005
 """Of the objects that the dense pass finds, and of the isolated ones among them."""
 MAX_SCORE_LOSS = 0.3
 MIN_FOUND = round(1 / MAX_LOST)
-MIN_SKIPPED = 0.03
-"""Less does not pay for the gate."""
+MIN_SKIPPED = 0.01
+MAX_SLOWDOWN = 0.05
+"""On validation, whose images were picked for their objects and are fuller than most."""
 
 _UNAIDED = 0.95  # the share of found objects that must open the gate themselves, though a crowd would carry them in
 _SAFETY = 0.25  # taken off the threshold, since new ground is harder than validation's
 _HIGHEST = 0.0  # however easy validation was
 _RETREATS = (0, 1, 2)  # how far the threshold is lowered, until skipping loses little enough
 _TRAINING_SHARE = 0.65
+_GATE_GFLOPS = 2.5  # a network of so many takes as long in INT8 as the gate does
 
 
 class _Image(NamedTuple):
@@ -74,15 +78,22 @@ def calibrate_skipping(
         deadline: a `time.monotonic`. Training is cut to suit it, and the check then covers fewer images.
     """
     weights, deadline = weights.without("skipping"), deadline or math.inf
-    if _attends_globally(weights):
+    if _attends_globally(network := weights.build()):
         return weights
     now = time.monotonic()
     gate = train_gate(train, weights.spec.preprocessing, now + _TRAINING_SHARE * (deadline - now))
     extras = {**weights.extras, **gate.half().state_dict(prefix=GATE_PREFIX)}
-    return check_gate(replace(weights, extras=extras), val.subset(images), dense, deadline)
+    least = max(_GATE_GFLOPS / max(measure(network)["gflops"], 0.01) - MAX_SLOWDOWN, MIN_SKIPPED)
+    return check_gate(replace(weights, extras=extras), val.subset(images), dense, deadline, least)
 
 
-def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadline: float = math.inf) -> Weights:
+def check_gate(
+    weights: Weights,
+    val: Split,
+    dense: Sequence[Detections],
+    deadline: float = math.inf,
+    least_skipped: float = MIN_SKIPPED,
+) -> Weights:
     """The weights with a threshold for the gate that they have, and with what skipping does on `val` at it."""
     spec = weights.spec
     gate = GateRunner(weights)
@@ -100,9 +111,9 @@ def check_gate(weights: Weights, val: Split, dense: Sequence[Detections], deadli
         if late and attempts:  # a smaller sample cannot overrule a larger
             break
         measured = compare_passes(spec, val.subset(list(sparse)), dense[: len(sparse)], list(sparse.values()))
-        reason = objection(measured)
+        reason = objection(measured, least_skipped)
         attempts.append(msgspec.structs.replace(measured, threshold=threshold, enabled=not reason, reason=reason))
-        if late or not reason or measured.found < MIN_FOUND or measured.skipped < MIN_SKIPPED:
+        if late or not reason or measured.found < MIN_FOUND or measured.skipped < least_skipped:
             break
     chosen = attempts[-1] if attempts[-1].enabled else attempts[0]
     return replace(weights, spec=msgspec.structs.replace(spec, skipping=chosen))
@@ -134,7 +145,7 @@ def compare_passes(
     return Skipping(0, False, "", *counts.tolist(), score_loss=round(loss, 3), skipped=round(skipped, 4))
 
 
-def objection(measured: Skipping) -> str:
+def objection(measured: Skipping, least_skipped: float = MIN_SKIPPED) -> str:
     """Why skipping must not be the default; empty if it may be."""
     if measured.found < MIN_FOUND:
         return f"validation found {measured.found} objects, and it takes {MIN_FOUND} to judge"
@@ -146,7 +157,7 @@ def objection(measured: Skipping) -> str:
             return f"it lost {lost:,} of {found:,} {kind}"
     if not measured.score_loss < MAX_SCORE_LOSS:
         return f"the score fell by {measured.score_loss:.2f}"
-    return "validation had too little empty ground to skip" if measured.skipped < MIN_SKIPPED else ""
+    return "validation had too little empty ground to pay for the gate" if measured.skipped < least_skipped else ""
 
 
 def counted(spec: ModelSpec, detections: Detections) -> Detections:
@@ -154,11 +165,11 @@ def counted(spec: ModelSpec, detections: Detections) -> Detections:
     return one_per_object(detections[detections.scores > stored_thresholds([spec], spec.classes)[detections.labels]])
 
 
-def _attends_globally(weights: Weights) -> bool:
+def _attends_globally(network: Network) -> bool:
     """Such a network would mix the patches of a canvas, and judge each by the others."""
     return any(
         isinstance(each, SimAM | AdaptiveSimAM | TransformerBlock) or "Attention" in type(each).__name__
-        for each in weights.build().modules()
+        for each in network.modules()
     )
 
 
