@@ -96,7 +96,8 @@ def calibrate(
     path = _destination(model.path, out)
     if not model.build().fixed_shapes:
         raise UserError(f"{model.path}: is an R-CNN, which takes no shortcuts. Use it as it is.")
-    train, val = calibration_splits(model, open_dataset(data, data_options), splits)
+    reading = DataOptions.of(data_options).for_geometry(model.spec.geometry)
+    train, val = calibration_splits(model, open_dataset(data, reading), splits)
     model = add_shortcuts(model, train, val, deadline, device, [only] if only else list(SHORTCUTS))
     save_weights(path, model.spec, {**model.state, **model.extras})
     return Calibrated(path, model.spec)

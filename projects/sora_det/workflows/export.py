@@ -112,7 +112,8 @@ def export(
             raise UserError(f"{original.path}: is an R-CNN, which is not quantised. Leave --int8 out.")
         from sora_det.workflows.calibrate import calibration_splits
 
-        train, val = calibration_splits(original, open_dataset(int8, data_options))
+        reading = DataOptions.of(data_options).for_geometry(original.spec.geometry)
+        train, val = calibration_splits(original, open_dataset(int8, reading))
 
     from sora_det.deploy.exporter import Exporter
 
