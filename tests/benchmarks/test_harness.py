@@ -38,7 +38,7 @@ def test_the_table_marks_what_is_behind_or_grows_too_fast(suite):
 
 def test_a_peer_that_is_not_installed_is_left_out(suite, monkeypatch):
     monkeypatch.setattr(suite.table, "find_spec", lambda name: name == "ultralytics")
-    train, _, photo = (row.as_installed() for row in suite.rows.SUITES["headline"])
+    train, *_, photo = (row.as_installed() for row in suite.rows.SUITES["headline"])
     assert train.peer and not photo.peer and "not installed" in photo.peer_name
 
 
