@@ -10,6 +10,7 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
@@ -54,7 +55,7 @@ def train_gate(
         torch.default_generator.manual_seed(0)
         gate = Gate(len(preprocessing.bands)).to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         inner = inner_kernels(gate)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [each for each in gate.parameters() if each in inner], "role": INNER},
             {"params": [each for each in gate.parameters() if each not in inner], "weight_decay": 0},
         ]

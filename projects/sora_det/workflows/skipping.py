@@ -99,7 +99,8 @@ def check_gate(
     gate = GateRunner(weights)
     views = [_view(gate, spec, val, index, found) for index, found in enumerate(dense)]
     peaks, alone = (np.concatenate([getattr(each, name) for each in views]) for name in ("peaks", "alone"))
-    runtime, highest, attempts = open_weights(weights, None, "float32"), choose_threshold(peaks, alone), []
+    runtime, highest = open_weights(weights, None, "float32"), choose_threshold(peaks, alone)
+    attempts: list[Skipping] = []
     for threshold in (highest - lower for lower in _RETREATS):
         detector = Detector.for_scoring(SkippingRuntime(runtime, gate, threshold), max_detections=detection_limit(val))
         sparse = {}
@@ -142,7 +143,8 @@ def compare_passes(
     loss = float(np.nan_to_num(old.summary[old.headline] - new.summary[old.headline]))
     pixels = split.shapes.prod(1) * np.array([_zoom(each) for each in dense]) ** 2
     skipped = float(np.average([each.skipped for each in sparse], weights=pixels))
-    return Skipping(0, False, "", *counts.tolist(), score_loss=round(loss, 3), skipped=round(skipped, 4))
+    named = dict(zip(("found", "lost", "isolated", "isolated_lost"), counts.tolist(), strict=True))
+    return Skipping(0, score_loss=round(loss, 3), skipped=round(skipped, 4), **named)
 
 
 def objection(measured: Skipping, least_skipped: float = MIN_SKIPPED) -> str:
