@@ -241,10 +241,13 @@ class RunFilesHook(Hook):
 
 
 def _as_start(source: ModelSpec, own: ModelSpec) -> ModelSpec | None:
-    """The run's description at the scale of the weights that it starts from; None if they know none of its classes."""
+    """The run's description at the scale of the weights that it starts from; None if they cannot be its result.
+
+    That takes most of its classes, and its kind of box. Validating other weights could use up a short run.
+    """
     known = {normalise_name(name): index for index, name in enumerate(source.classes)}
     places = [known.get(normalise_name(name)) for name in own.classes]
-    if all(place is None for place in places):
+    if 2 * places.count(None) >= len(places) or (source.geometry == "oriented") != (own.geometry == "oriented"):
         return None
     preprocessing = source.preprocessing
     if (preprocessing.bands, source.geometry == "point") != (own.preprocessing.bands, own.geometry == "point"):
