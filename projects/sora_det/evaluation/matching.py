@@ -7,14 +7,13 @@ and `assign` settles them for all images and classes at once, so work follows th
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from sora_det.common.errors import UserError
 from sora_det.evaluation.columns import DetectionRows, GroundTruthRows, run_starts
 from sora_det.geometry import polygons as polygon
-from sora_det.geometry.boxes import expand_ranges, intersection
+from sora_det.geometry.boxes import expand_in_chunks, intersection
 
 LEAST_OVERLAP = 0.5
 MAX_PAIRS_PER_BOX = 200
@@ -82,10 +81,7 @@ def find_pairs(
     counts = np.maximum(np.searchsorted(keys, object_shift + right, "right") - firsts, 0)
 
     room = _FREE_PAIRS + MAX_PAIRS_PER_BOX * len(ground_truth) + 4 * len(detections)
-    cuts = np.flatnonzero(run_starts(np.cumsum(counts) // _CHUNK))
-    for start, stop in pairwise([*cuts.tolist(), len(ground_truth)]):
-        rows, steps = expand_ranges(counts[start:stop])
-        rows += start
+    for rows, steps in expand_in_chunks(counts, _CHUNK):
         steps += firsts[rows]
         y = centres_y[steps]
         inside = np.flatnonzero((y >= top[rows]) & (y <= bottom[rows]))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 import numpy as np
 
 OUTWARD = np.array([-1, -1, 1, 1])
@@ -45,6 +48,14 @@ def expand_ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For ranges of the given lengths laid end to end: each element's range, and its place in that range."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def expand_in_chunks(counts: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """`expand_ranges` about `size` elements at a time, to bound memory. No range is split. Gives at least one."""
+    cuts = np.flatnonzero(np.diff(np.cumsum(counts) // size)) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(counts)]):
+        owners, places = expand_ranges(counts[start:stop])
+        yield owners + start, places
 
 
 def largest(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:

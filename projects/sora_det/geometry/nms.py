@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
-from sora_det.geometry.boxes import expand_ranges
+from sora_det.geometry.boxes import expand_in_chunks
 
 Pairs = tuple[np.ndarray, np.ndarray]
 
@@ -29,10 +28,8 @@ def overlapping_pairs(boxes: np.ndarray, labels: np.ndarray, min_iou: float = 0.
     partners = np.maximum(reach - np.arange(1, len(order) + 1), 0)
     areas = (right - left) * (bottom - top)
     pairs = []
-    cuts = np.flatnonzero(np.diff(np.cumsum(partners) // _PAIRS_AT_ONCE)) + 1
-    for start, stop in pairwise([0, *cuts, len(order)]):
-        a, step = expand_ranges(partners[start:stop])
-        a, b = a + start, a + start + step + 1
+    for a, step in expand_in_chunks(partners, _PAIRS_AT_ONCE):
+        b = a + step + 1
         heights = np.minimum(bottom[a], bottom[b]) - np.maximum(top[a], top[b])
         near = np.flatnonzero(heights > 0)
         a, b = a[near], b[near]

@@ -11,13 +11,12 @@ boxes is above t, each has its centre within the other scaled by z = 1 / t - 1.
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from sora_det.geometry import oriented
-from sora_det.geometry.boxes import expand_ranges
+from sora_det.geometry.boxes import expand_in_chunks, expand_ranges
 from sora_det.geometry.nms import Pairs, survivors
 
 _FIRST_CHUNK = 256
@@ -168,10 +167,8 @@ class OrientedSearch:
         """The pairs of a query and a later neighbour that bounds on their IoU do not rule out."""
         queries, starts, counts, order, zoom = neighbours
         pairs = []
-        cuts = np.flatnonzero(np.diff(np.cumsum(counts) // _PAIRS_AT_ONCE)) + 1
-        for start, stop in pairwise([0, *cuts, len(counts)]):
-            ranges, steps = expand_ranges(counts[start:stop])
-            first, second = queries[start:stop][ranges], order[starts[start:stop][ranges] + steps]
+        for ranges, steps in expand_in_chunks(counts, _PAIRS_AT_ONCE):
+            first, second = queries[ranges], order[starts[ranges] + steps]
             later = np.flatnonzero(first < second)
             pairs.append(self._within_bounds(first[later], second[later], zoom))
         first, second = map(np.concatenate, zip(*pairs, strict=True))
