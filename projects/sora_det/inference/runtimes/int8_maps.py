@@ -173,21 +173,6 @@ def parts_of(x: object) -> Sequence[Part] | None:
     return x.parts() if isinstance(x, Int8Map) else None
 
 
-def spatial(function: Callable[[Tensor], Tensor], x: Any) -> Any:
-    """Apply to a map, or a tensor, a function of `(B, H, W, C)` tensors that moves cells about and mixes none."""
-    if parts := parts_of(x):
-        return x.like([Part(function(torch.from_numpy(codes)).numpy(), grid) for codes, grid in parts])
-    return function((x.float() if isinstance(x, Int8Map) else x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
-def cells(x: Any, image: int, indices: np.ndarray) -> Tensor:
-    """`(N, C)`: the values of a map, or a tensor, at these cells of one image, which are numbered row by row."""
-    rows, columns = np.divmod(indices, x.shape[3])
-    if parts := parts_of(x):
-        return _values([Part(codes[image, rows, columns], grid) for codes, grid in parts])
-    return x[image].permute(1, 2, 0)[rows, columns]
-
-
 def joined_codes(parts: Sequence[Part], padding: Sequence[int] = (0, 0), fill: Any = 0) -> np.ndarray:
     """The parts as one contiguous array, with so many rows and columns of `fill` on each side."""
     if len(parts) == 1 and not any(padding):
