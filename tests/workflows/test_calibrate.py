@@ -107,9 +107,10 @@ def test_a_calibration_that_fails_or_is_stopped_leaves_the_trained_weights(plain
 
 
 @needs_int8
-def test_a_deadline_shortens_validation(path, scenes, lenient):
+def test_a_deadline_shortens_validation_and_says_so(path, scenes, lenient, caplog):
+    caplog.set_level("INFO", "sora_det")
     weights = workflow.add_shortcuts(load_weights(path), *open_dataset(scenes).for_training(), time.monotonic())
-    assert weights.spec.int8.images == 1
+    assert weights.spec.int8.images == 1 and "time to validate on 1 of 3 images" in caplog.text
 
 
 @needs_int8

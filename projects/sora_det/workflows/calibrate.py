@@ -136,6 +136,9 @@ def add_shortcuts(
     order = _sample(val, weights.spec)
     sample = val.subset(order)
     dense = list(_detect(weights, sample, "float32", device, dense_end))
+    if len(dense) < len(sample):
+        message = "There was time to validate on %d of %d images. `sora-det calibrate` without --minutes takes all."
+        logger.info(message, len(dense), len(sample))
     if "int8" in shortcuts:
         scored, seconds = sample.subset(range(len(dense))), time.monotonic() - start
         weights = _add_int8(weights.without("int8"), train, scored, dense, int8_end, seconds)
