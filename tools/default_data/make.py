@@ -1,4 +1,4 @@
-"""Make the default model's data set, in VisDrone's format. docs/model-card.md has the commands.
+"""Make the data set that calibrates the default model, in VisDrone's format. docs/model-card.md has the commands.
 
 It holds VisDrone's training frames, turned copies of those that look steeply down, and scenes of empty ground with
 objects pasted in. Whole sequences and whole photos of ground are held out as its `val`.
