@@ -137,7 +137,8 @@ def test_frames_are_resized_by_their_size_and_chips_by_their_pixels(tmp_path):
         split = painted_split(tmp_path / name, [(*shape, [(RED, 1, 1, 20, 20)]) for shape in shapes])
         images = TrainingImages(split, 640)
         assert (20 * images.zooms).tolist() == sides
-        assert images.scale[:3] == (frames, 0.5, None) and images.scale.object_sides[:2] == (10, 0)
+        scale = images.scale
+        assert (scale.frames, scale.zoom, scale.gsd) == (frames, 0.5, None) and scale.object_sides[:2] == (10, 0)
 
 
 def test_a_crop_joins_only_images_that_were_labelled_for_the_same_classes(sparse):

@@ -54,7 +54,7 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     assert done.returncode == 0, done.stderr
     scores, facts = map(json.loads, done.stdout.splitlines()[-2:])
     assert "AP" in scores
-    assert facts == describe(narrow_weights)
+    assert facts | {"int8": None, "skipping": None} == describe(narrow_weights)  # which exports do not have
     assert {row["file_name"] for row in records(tmp_path / "out")} == {"a.jpg", "b.mp4"}
 
 
