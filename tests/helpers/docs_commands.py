@@ -17,7 +17,7 @@ from helpers.docs_pages import ROOT
 from sora_det.cli.main import main
 
 NOT_RUN = {"git": "needs the repository's address", "trtexec": "needs TensorRT", "gdal_translate": "is GDAL's"}
-NEEDS_MORE = re.compile(r"^(--device=)?cuda|://|^--backbone|^(hit-uav|urban-trees)")
+NEEDS_MORE = re.compile(r"^(--device=)?cuda|://|^--backbone|^(hit-uav|urban-trees)|data/ground")
 """A command with a GPU, an address, a download or the zoo's own data among its arguments is only parsed."""
 
 
@@ -98,9 +98,9 @@ def parse(words):
 def unknown_options(words):
     """For a command in running text, which may be incomplete or hold placeholders."""
     parser = parser_of(words)
-    if words[0] == "sora-det":
-        [commands] = (action.choices for action in parser._actions if isinstance(action.choices, dict))
-        parser = commands.get(words[1], parser) if words[1].startswith("-") else commands[words[1]]
+    for commands in [action.choices for action in parser._actions if isinstance(action.choices, dict)]:
+        command = [*words, "-"][1 if words[0] == "sora-det" else 2]
+        parser = parser if command.startswith("-") else commands[command]
     return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(words))) - set(parser._option_string_actions)
 
 

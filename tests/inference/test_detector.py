@@ -87,13 +87,13 @@ def test_results_do_not_depend_on_the_batch_size(precision):
         assert_same(found, expected, within=1e-5)
 
 
-def test_from_network_agrees_and_leaves_the_network_alone(detector):
-    weights = load_weights()
+def test_from_network_agrees_and_leaves_the_network_alone():
+    weights, options = load_weights(), {"size": 96, "conf": 0.001, "precision": "float32"}
     network = weights.build().train()
     before = {name: value.clone() for name, value in network.state_dict().items()}
     with torch.autocast("cpu"):
-        found = Detector.from_network(network, weights.spec, size=96, conf=0.001)(noise((70, 110)))
-    assert_same(found, detector(noise((70, 110))))
+        found = Detector.from_network(network, weights.spec, **options)(noise((70, 110)))
+    assert_same(found, Detector(**options)(noise((70, 110))))
     assert network.training
     torch.testing.assert_close(dict(network.state_dict()), before, rtol=0, atol=0)
 
@@ -140,7 +140,7 @@ def test_an_unreadable_file_raises_after_the_results_before_it(tmp_path, good):
         *({"gsd": gsd} for gsd in (0, float("inf"), "5cm")),
         *({"classes": classes} for classes in ([], "boat", 3)),
         {"max_detections": 0},
-        {"precision": "int8"},
+        {"precision": "int4"},
         {"device": "tpu"},
         {"classifier": True},
     ],

@@ -26,7 +26,9 @@ class Gate(nn.Module):
 
     def __init__(self, bands: int = 3) -> None:
         super().__init__()
-        self.edges = nn.Parameter(torch.randn(_EDGES, bands, 8, 8) / 16)
+        self.edges = nn.Parameter(torch.empty(_EDGES, bands, 8, 8))
+        if not self.edges.is_meta:  # where drawing normal numbers would import PyTorch's compiler, for a second
+            nn.init.normal_(self.edges, std=1 / 16)
         self.offset = nn.Parameter(torch.zeros(_EDGES, 1, 1))
         self.fine = nn.Sequential(Conv(_EDGES, 32, 3, 2), Residual(Conv(32, 32, 3)))
         self.down, self.texture = Conv(32, 48, 3, 2), Conv(_EDGES, 48)

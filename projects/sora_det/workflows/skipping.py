@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -143,7 +143,7 @@ def compare_passes(
     loss = float(np.nan_to_num(old.summary[old.headline] - new.summary[old.headline]))
     pixels = split.shapes.prod(1) * np.array([_zoom(each) for each in dense]) ** 2
     skipped = float(np.average([each.skipped for each in sparse], weights=pixels))
-    named = dict(zip(("found", "lost", "isolated", "isolated_lost"), counts.tolist(), strict=True))
+    named: dict[str, Any] = dict(zip(("found", "lost", "isolated", "isolated_lost"), counts.tolist(), strict=True))
     return Skipping(0, score_loss=round(loss, 3), skipped=round(skipped, 4), **named)
 
 
