@@ -9,8 +9,8 @@ V1, V2 = (Path(__file__).parents[1] / "stored" / version for version in ("v1", "
 EPOCHS = 150
 
 
-def unpack(folder, version=V1):
-    with tarfile.open(version / "samples.tar.xz") as archive:
+def unpack(folder, version=V1, name="samples"):
+    with tarfile.open(version / f"{name}.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
     return folder

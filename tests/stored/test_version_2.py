@@ -1,12 +1,15 @@
-"""Files of format version 2 still open, and still mean the same. `v2/make.py` tells how they were made."""
+"""Files of format version 2 still open, and still mean the same. The scripts in `v2` tell how they were made."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
 from helpers.stored_cases import V2, stored_facts, unpack
+from sora_det import Detector
+from sora_det.inference.runtimes.int8_layers import has_int8_kernels
 from sora_det.weights.files import load_weights
 from sora_det.workflows.score import score_results
 from sora_det.workflows.train import train
@@ -42,3 +45,22 @@ def test_results_score_as_they_did(stored):
     validated = json.loads((stored / "points/history.json").read_text())[-1]["F1"]
     scores = score_results(stored / "site", stored / "points/test/predictions.json", split="val")
     assert validated > 90 and scores.summary["F1"] == pytest.approx(validated, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "within"),
+    [
+        ("ships.safetensors", {"precision": "float32"}, 0.01),
+        ("ships.safetensors", {"precision": "float32", "skip": True}, 0.01),
+        ("ships.safetensors", {"precision": "int8", "skip": False}, 0.3),
+        ("ships.onnx", {"precision": "float32"}, 0.01),
+    ],
+)
+def test_oriented_weights_their_shortcuts_and_their_export_find_the_ships(tmp_path, name, options, within):
+    if options["precision"] == "int8" and not has_int8_kernels():
+        pytest.skip("this processor has no INT8 kernels")
+    unpack(tmp_path, V2, "oriented")
+    expected = np.loadtxt(tmp_path / "expected.txt")
+    found = Detector(tmp_path / name, conf=0.2, **options)(tmp_path / "ships.png")
+    assert len(expected) == 6
+    assert cdist(expected, np.column_stack([found.boxes, found.scores]), "chebyshev").min(1).max() < within
